@@ -1,0 +1,151 @@
+"""Ranks that talk through `torch.distributed`: NCCL between GPUs, gloo between CPUs."""
+
+import os
+import re
+import socket
+import subprocess
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pretrain.errors import UserError
+from pretrain.parallel.group import Group
+from pretrain.parallel.launcher import Launcher
+from pretrain.parallel.transport import Transport, Wait
+
+_RENDEZVOUS = timedelta(minutes=10)
+_PATIENCE = timedelta(days=7)  # a first tokenisation may take hours; stalls are the run's watchdog's to judge
+
+
+def listen(single_node: bool, port: int) -> socket.socket:
+    """The store's socket. Left to itself, the store listens on every interface."""
+    return socket.create_server(("127.0.0.1" if single_node else "", port), backlog=socket.SOMAXCONN)
+
+
+def start(host: str, port: int, listener: socket.socket | None, rank: int, size: int) -> None:
+    try:
+        descriptor = listener.detach() if listener else None
+        store = dist.TCPStore(host, port, size, rank == 0, _RENDEZVOUS, master_listen_fd=descriptor)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    except dist.DistError as error:
+        raise UserError(
+            f"the {size} ranks did not all reach {host}:{port} ({str(error).splitlines()[0]}); "
+            "set MASTER_ADDR to an address of the first node that the others can reach"
+        ) from error
+
+
+def is_started() -> bool:
+    return dist.is_initialized()
+
+
+def stop() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class TorchGroup(Group):
+    def __init__(self, launcher: Launcher) -> None:
+        self._control: Any = None
+        if dist.is_initialized():
+            self._control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        elif launcher.name == "srun":
+            host, port = _slurm_address(launcher.single_node)
+            listener = listen(launcher.single_node, port) if launcher.rank == 0 else None
+            start(host, port, listener, launcher.rank, launcher.size)
+        else:
+            dist.init_process_group("gloo", timeout=_PATIENCE)
+        super().__init__(dist.get_rank(), dist.get_world_size())
+        node = os.environ.get("SLURM_NODEID") if launcher.name == "srun" else None
+        nodes = self.gather([self.hosts[self.rank], node])
+        self.local_rank, self.local_size = nodes[: self.rank].count(nodes[self.rank]), nodes.count(nodes[self.rank])
+        self.backend = "gloo"
+
+    def transport(self, device: torch.device) -> Transport:
+        return TorchTransport(self, device)
+
+    def all_fail_within(self, seconds: float) -> bool:
+        store = dist.distributed_c10d._get_default_store()
+        key = f"pretrain/failed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        deadline = time.monotonic() + seconds
+        try:
+            count = store.add(key, 1)
+            while count < self.size and time.monotonic() < deadline:
+                time.sleep(0.02)
+                count = store.add(key, 0)
+        except dist.DistError:  # the rank that held the store has gone
+            return False
+        return count >= self.size
+
+    def close(self) -> None:
+        self.barrier()
+        stop()
+
+    def _gather(self, message: bytes) -> list[bytes]:
+        lengths = [int(n) for n in self._sum([len(message) * (rank == self.rank) for rank in range(self.size)])]
+        mine = torch.frombuffer(bytearray(message.ljust(max(lengths))), dtype=torch.uint8)
+        rows = [torch.empty_like(mine) for _ in lengths]
+        dist.all_gather(rows, mine, group=self._control)
+        return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+    def _sum(self, numbers: Sequence[float]) -> list[float]:
+        values = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(values, group=self._control)
+        return values.tolist()
+
+
+class TorchTransport(Transport):
+    overlaps = True
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self._group = group
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        self._ranks = dist.new_group(backend=backend, timeout=_PATIENCE)
+
+    def all_reduce(self, tensor: Tensor) -> Wait:
+        return self._waiter(dist.all_reduce(tensor, group=self._ranks, async_op=True))
+
+    def reduce_scatter(self, tensor: Tensor) -> Wait:
+        return self._waiter(dist.reduce_scatter_tensor(self._part(tensor), tensor, group=self._ranks, async_op=True))
+
+    def all_gather(self, tensor: Tensor) -> None:
+        with self._group.collective():
+            dist.all_gather_into_tensor(tensor, self._part(tensor), group=self._ranks)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        with self._group.collective():
+            dist.broadcast(tensor, 0, group=self._ranks)
+
+    def _part(self, tensor: Tensor) -> Tensor:
+        return tensor.chunk(self._group.size)[self._group.rank]
+
+    def _waiter(self, work: Any) -> Wait:
+        def wait() -> None:
+            with self._group.collective():
+                work.wait()
+
+        return wait
+
+
+def _slurm_address(single_node: bool) -> tuple[str, int]:
+    """Where the ranks of this job step meet. Each rank works it out alone, so it must follow from the step."""
+    step = int(os.environ["SLURM_JOB_ID"]) * 31 + int(os.environ.get("SLURM_STEP_ID", 0))
+    port = int(os.environ.get("MASTER_PORT", 20000 + step % 10000))  # below the ports that the kernel hands out
+    if single_node:
+        return "127.0.0.1", port
+    if host := os.environ.get("MASTER_ADDR"):
+        return host, port
+
+    def scontrol(*words: str) -> str:
+        return subprocess.run(["scontrol", "show", *words], check=True, capture_output=True, text=True).stdout
+
+    try:
+        first = scontrol("hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
+        address = re.search(r"NodeAddr=(\S+)", scontrol("node", first))
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise UserError(f"cannot ask Slurm for the first node's address ({error}): set MASTER_ADDR") from error
+    return (address[1] if address else first), port

@@ -1,0 +1,108 @@
+"""The ranks of a job, and the small messages that keep them in step."""
+
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+
+import psutil
+
+from pretrain.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+    from pretrain.parallel.transport import Transport
+
+T = TypeVar("T")
+
+
+class Group:
+    """A job of one process. Subclasses give the same calls across processes.
+
+    Every method is collective: all ranks must call it, in the same order.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1) -> None:
+        self.rank, self.size, self.local_rank, self.local_size = rank, size, local_rank, local_size
+        self.collectives = 0  # how many this rank has entered: the rank that stalls a job has the fewest
+        self.waiting = False
+        self.crowded = True  # more ranks than cores, so a rank that waits must give its core away
+        self.backend = "none"
+
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+        host = socket.gethostname()
+        places = self.gather([host, sorted(allowed)])
+        sharers = sum(name == host and not allowed.isdisjoint(cpus) for name, cpus in places)
+        threads_per_core = max(1, (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1))
+        self.hosts: list[str] = [name for name, _ in places]
+        self.cores = len(allowed)
+        self.threads = max(1, self.cores // threads_per_core // sharers)
+        self.crowded = any(self.gather(sharers > self.cores))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, on every rank."""
+        with self.collective():
+            return [json.loads(text) for text in self._gather(json.dumps(value).encode())]
+
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        """Element-wise sums in float64. They travel between hosts, so no GPU waits for them."""
+        with self.collective():
+            return self._sum(numbers)
+
+    def barrier(self) -> None:
+        self.sum([0])
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank and gather the results. Bad input on one rank is raised on all."""
+        try:
+            outcome: dict[str, Any] = {"result": work()}
+        except (UserError, OSError) as error:
+            if self.size == 1 and isinstance(error, UserError):
+                raise
+            outcome = {"error": str(error)}
+        outcomes = self.gather(outcome)
+        failed = [rank for rank, outcome in enumerate(outcomes) if "error" in outcome]
+        if failed:
+            where = f" (rank {failed[0]} on {self.hosts[failed[0]]})" if failed[0] else ""
+            raise UserError(outcomes[failed[0]]["error"] + where)
+        return [outcome["result"] for outcome in outcomes]
+
+    def on_root(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone and share its result or its error."""
+        return cast(T, self.each(work if self.rank == 0 else lambda: None)[0])
+
+    @contextmanager
+    def collective(self) -> Iterator[None]:
+        """Marks time spent on other ranks, for whoever watches this one."""
+        self.collectives += 1
+        self.waiting = True
+        try:
+            yield
+        finally:
+            self.waiting = False
+
+    def transport(self, device: "torch.device") -> "Transport":
+        """The carrier of large tensors that live on `device`."""
+        from pretrain.parallel.transport import Transport
+
+        return Transport()
+
+    def all_fail_within(self, seconds: float) -> bool:
+        """After an error: did every rank meet one too? Not collective, as the others may be anywhere."""
+        return True
+
+    def abort(self, code: int) -> NoReturn:
+        """End the whole job from one rank."""
+        os._exit(code)
+
+    def close(self) -> None:
+        """Leave the job together."""
+
+    def _gather(self, message: bytes) -> list[bytes]:
+        return [message]
+
+    def _sum(self, numbers: Sequence[float]) -> list[float]:
+        return [float(number) for number in numbers]

@@ -1,0 +1,106 @@
+"""Ranks that talk through MPI."""
+
+import importlib
+import os
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from pretrain.errors import UserError
+from pretrain.parallel.group import Group
+from pretrain.parallel.launcher import Launcher
+
+if TYPE_CHECKING:
+    import torch
+
+    from pretrain.parallel.transport import Transport
+
+_FIX = (
+    "use the mpirun that was installed beside this Python, or set MPI4PY_LIBMPI to the launcher's own libmpi "
+    "(for Open MPI, libmpi.so.40)"
+)
+
+
+class MpiGroup(Group):
+    def __init__(self, launcher: Launcher) -> None:
+        if launcher.libmpi:
+            os.environ.setdefault("MPI4PY_LIBMPI", launcher.libmpi)
+        try:
+            self.mpi: Any = importlib.import_module("mpi4py.MPI")
+        except (ImportError, RuntimeError) as error:
+            reason = " ".join(str(error).split())
+            raise UserError(f"cannot load an MPI library for {launcher.name} ({reason}): {_FIX}") from error
+        world = self.mpi.COMM_WORLD
+        if world.size != launcher.size:
+            library = " ".join(self.mpi.Get_library_version().splitlines()[0].strip("\0").split())
+            raise UserError(
+                f"{launcher.name} started {launcher.size} ranks, but the MPI library ({library}) sees {world.size}, "
+                f"so each would train alone as rank 0: {_FIX}"
+            )
+        self.world, self._failures = world.Dup(), world.Dup()
+        node = world.Split_type(self.mpi.COMM_TYPE_SHARED, key=world.rank)
+        super().__init__(world.rank, world.size, node.rank, node.size)
+        self.backend = "mpi"
+        # Without this, an exception leaves the rank waiting in MPI_Finalize and the others waiting for the rank.
+        self._previous_hook, sys.excepthook = sys.excepthook, self._abort_on_exception
+
+    def wait(self, request: Any, limit: float = float("inf")) -> bool:
+        """Wait for other ranks. MPI's own wait spins, which would take the core from a rank that has work."""
+        started = time.monotonic()
+        while not request.Test():
+            waited = time.monotonic() - started
+            if waited > limit:
+                return False
+            if self.crowded or waited > 0.02:
+                time.sleep(min(0.01, 1e-4 + waited / 100))
+        return True
+
+    def transport(self, device: "torch.device") -> "Transport":
+        from pretrain.parallel import distributed
+        from pretrain.parallel.mpi_transport import MpiTransport
+
+        if device.type == "cpu" and os.environ.get("PRETRAIN_CPU_BACKEND") != "gloo":
+            return MpiTransport(self)
+        if not distributed.is_started():
+            single_node = self.local_size == self.size
+            listener = distributed.listen(single_node, 0) if self.rank == 0 else None
+            host = "127.0.0.1" if single_node else os.environ.get("MASTER_ADDR", socket.gethostname())
+            host, port = self.gather([host, listener.getsockname()[1] if listener else 0])[0]
+            distributed.start(host, port, listener, self.rank, self.size)
+        return distributed.TorchTransport(self, device)
+
+    def all_fail_within(self, seconds: float) -> bool:
+        return self.wait(self._failures.Ibarrier(), seconds)
+
+    def abort(self, code: int) -> NoReturn:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
+        self.mpi.COMM_WORLD.Abort(code)
+        os._exit(code)
+
+    def close(self) -> None:
+        if module := sys.modules.get("pretrain.parallel.distributed"):
+            module.stop()
+        self.mpi.Finalize()
+
+    def _abort_on_exception(self, *exception: Any) -> None:
+        self._previous_hook(*exception)
+        self.abort(1)
+
+    def _gather(self, message: bytes) -> list[bytes]:
+        lengths = np.zeros(self.size, np.int64)
+        mine = np.array([len(message)], np.int64)
+        self.wait(self.world.Iallgather(mine, lengths))
+        joined = bytearray(int(lengths.sum()))
+        self.wait(self.world.Iallgatherv(message, [joined, lengths.tolist()]))
+        return [bytes(joined[end - length : end]) for length, end in zip(lengths, lengths.cumsum(), strict=True)]
+
+    def _sum(self, numbers: Sequence[float]) -> list[float]:
+        values = np.array(numbers, np.float64)
+        self.wait(self.world.Iallreduce(self.mpi.IN_PLACE, values))
+        return [float(value) for value in values]

@@ -1,0 +1,70 @@
+"""Sums the flat gradient over ranks, bucket by bucket, while the backward pass is still running."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from pretrain.parallel.buffers import FlatBuffers
+from pretrain.parallel.transport import Wait
+
+
+class Reducer:
+    """Buckets always go last to first, as a backward pass fills them, so that all ranks send in the same order."""
+
+    def __init__(self, buffers: FlatBuffers, wire_dtype: torch.dtype = torch.float32) -> None:
+        self._buffers = buffers
+        self._wire_dtype = wire_dtype
+        self._members = [
+            {name for name, span in buffers.spans.items() if span.start < bucket.stop and bucket.start < span.stop}
+            for bucket in buffers.buckets
+        ]
+        self._ready: set[str] | None = None
+        self._unsent = len(buffers.buckets)
+        self._in_flight: list[tuple[Tensor, Tensor, Wait]] = []
+        if buffers.transport.overlaps:
+            for name, parameter in buffers.parameters.items():
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, name))
+
+    def begin(self) -> None:
+        """The next backward pass completes the gradient: send each bucket as soon as it is final."""
+        self._ready = set()
+
+    def finish(self) -> None:
+        """Send what is left, and wait for all sums."""
+        self._ready = None
+        while self._unsent:
+            self._send()
+        for gradient, sent, wait in self._in_flight:
+            wait()
+            if sent is not gradient:
+                gradient.copy_(sent)
+        self._in_flight.clear()
+        self._unsent = len(self._buffers.buckets)
+
+    def keep_one_copy(self) -> None:
+        """Leave each summed element on one rank only, so that a later reduction counts it once."""
+        gradients = self._buffers.gradients
+        for bucket, part in zip(self._buffers.buckets, self._buffers.parts, strict=True):
+            gradients[bucket.start : part.start].zero_()
+            gradients[part.stop : bucket.stop].zero_()
+
+    def _on_gradient(self, name: str, _parameter: Tensor) -> None:
+        if self._ready is None:
+            return
+        if name in self._ready and any(name in members for members in self._members[self._unsent :]):
+            raise RuntimeError(
+                f"{name} got a second gradient after its first was sent to the other ranks; "
+                "checkpoint shared modules with use_reentrant=False"
+            )
+        self._ready.add(name)
+        while self._unsent and self._members[self._unsent - 1] <= self._ready:
+            self._send()
+
+    def _send(self) -> None:
+        self._unsent -= 1
+        buffers = self._buffers
+        gradient = buffers.gradients[buffers.buckets[self._unsent]]
+        sent = gradient.to(self._wire_dtype) if buffers.group.size > 1 else gradient
+        reduce = buffers.transport.reduce_scatter if buffers.sharded else buffers.transport.all_reduce
+        self._in_flight.append((gradient, sent, reduce(sent)))
