@@ -1,0 +1,7 @@
+"""Optimizers, learning-rate schedules and loss scalers for `pretrain.Trainer`."""
+
+from pretrain.optim.optimizers import SGD, Adam, Lamb
+from pretrain.optim.scalers import DynamicLossScaler, LossScaler
+from pretrain.optim.schedules import WarmupSchedule
+
+__all__ = ["SGD", "Adam", "DynamicLossScaler", "Lamb", "LossScaler", "WarmupSchedule"]

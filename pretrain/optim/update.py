@@ -1,0 +1,133 @@
+"""The update itself: fused steps over this rank's pieces of the flat buffers."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pretrain.optim.optimizers import Adam, Adaptive, Lamb, Optimizer
+from pretrain.parallel.buffers import FlatBuffers, Piece
+
+_LONG_AGO = 1e9  # a step count at which bias correction has no effect
+
+
+def squared_norms(tensors: list[Tensor]) -> Tensor:
+    """[len(tensors)] in float64, of one-dimensional tensors."""
+    if tensors[0].device.type != "cpu":
+        return torch.stack(torch._foreach_norm(tensors)).double().square()
+    # The CPU's norm adds in fp32 from end to end, and loses digits over millions of elements. Rows keep it exact.
+    totals = []
+    for tensor in tensors:
+        whole = len(tensor) - len(tensor) % 1024
+        rows = torch.cat([tensor[:whole].view(-1, 1024).norm(dim=1), tensor[whole:]]).double()
+        totals.append(rows.dot(rows))
+    return torch.stack(totals)
+
+
+@dataclass
+class _Family:
+    """The pieces that share their settings, and so one fused call."""
+
+    settings: Optimizer
+    pieces: list[Piece]
+
+    def of_flat(self, flat: Tensor) -> list[Tensor]:
+        return [flat[piece.span] for piece in self.pieces]
+
+    def of_state(self, state: Tensor) -> list[Tensor]:
+        return [state[piece.state] for piece in self.pieces]
+
+
+class Updater:
+    """Holds the optimizer's state for the pieces that this rank owns."""
+
+    def __init__(self, optimizer: Optimizer, buffers: FlatBuffers) -> None:
+        if unknown := optimizer.overrides.keys() - buffers.parameters.keys():
+            raise ValueError(f"the optimizer's overrides name no trainable parameter: {', '.join(sorted(unknown))}")
+        self._buffers = buffers
+        self.moments = [self._new_state() for _ in range(2 if isinstance(optimizer, Adaptive) else 0)]
+        self._direction = self._new_state() if isinstance(optimizer, Lamb) else None
+        self._numbers = {name: number for number, name in enumerate(buffers.parameters)}
+        self._families: list[_Family] = []
+        for piece in buffers.pieces:
+            settings = optimizer.for_parameter(piece.name, buffers.parameters[piece.name])
+            family = next((family for family in self._families if family.settings == settings), None)
+            if family is None:
+                self._families.append(family := _Family(settings, []))
+            family.pieces.append(piece)
+
+    @torch.no_grad()
+    def apply(self, learning_rate: float, count: int, divisor: float, norm: float) -> None:
+        """Make update number `count`, from 1. The true gradient is the buffer's over `divisor`, and has `norm`."""
+        for family in self._families:
+            settings, weights = family.settings, family.of_flat(self._buffers.values)
+            clipped = divisor * max(1.0, norm / (settings.max_grad_norm or math.inf))
+            if isinstance(settings, Lamb):
+                assert self._direction is not None
+                # From decay * w, an Adam step at rate -1 gives the direction.
+                direction = family.of_state(self._direction)
+                for weight, start in zip(weights, direction, strict=True):
+                    torch.mul(weight, settings.weight_decay, out=start)
+                self._adam(family, direction, -1.0, 0.0, settings.epsilon, count, clipped)
+                if not settings.epsilon:
+                    for piece in direction:
+                        piece.nan_to_num_(0.0, 0.0, 0.0)
+            elif isinstance(settings, Adam) and settings.decay_after_update:
+                correction = 1 - settings.betas[1] ** count if settings.bias_correction else 1.0
+                self._adam(
+                    family, weights, learning_rate, 0.0, settings.epsilon / math.sqrt(correction), count, clipped
+                )
+                torch._foreach_mul_(weights, 1 - learning_rate * settings.weight_decay)
+            elif isinstance(settings, Adam):
+                self._adam(family, weights, learning_rate, settings.weight_decay, settings.epsilon, count, clipped)
+            else:
+                torch._foreach_add_(weights, family.of_flat(self._buffers.gradients), alpha=-learning_rate / clipped)
+        if self._direction is not None:
+            self._follow_trust_ratios(self._direction, learning_rate)
+        self._buffers.share_values()
+
+    def _adam(
+        self, family: _Family, targets: list[Tensor], rate: float, decay: float, eps: float, count: int, divisor: float
+    ) -> None:
+        """Unscale, clip and step in one pass over memory."""
+        settings, values = family.settings, self._buffers.values
+        assert isinstance(settings, Adaptive)
+        step = values.new_full((), count if settings.bias_correction else _LONG_AGO)
+        torch._fused_adamw_(
+            targets,
+            family.of_flat(self._buffers.gradients),
+            family.of_state(self.moments[0]),
+            family.of_state(self.moments[1]),
+            [],
+            [step] * len(targets),
+            lr=rate,
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            weight_decay=decay,
+            eps=eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=values.new_full((), divisor),
+        )
+
+    def _follow_trust_ratios(self, direction: Tensor, learning_rate: float) -> None:
+        """LAMB's ratios are of whole tensors, so sharding does not change them."""
+        buffers = self._buffers
+        squares = direction.new_zeros(len(self._numbers), 2, dtype=torch.float64)  # of the weight and the direction
+        for family in self._families:
+            norms = [squared_norms(family.of_flat(buffers.values)), squared_norms(family.of_state(direction))]
+            for piece, pair in zip(family.pieces, torch.stack(norms, dim=1), strict=True):
+                squares[self._numbers[piece.name]].add_(pair)
+        if buffers.sharded:
+            buffers.transport.all_reduce(squares.view(-1))()
+        for family in self._families:
+            assert isinstance(family.settings, Lamb)
+            bounded = (squares[:, 0] / squares[:, 1]).sqrt().clamp(*family.settings.ratio_bounds)
+            ratios = torch.where((squares > 0).all(dim=1), bounded, 1.0).float()
+            for piece in family.pieces:
+                ratio = ratios[self._numbers[piece.name]]
+                buffers.values[piece.span].addcmul_(direction[piece.state], ratio, value=-learning_rate)
+
+    def _new_state(self) -> Tensor:
+        return self._buffers.values.new_zeros(self._buffers.state_size)

@@ -1,0 +1,41 @@
+"""An engine turns a micro-batch into loss and gradients. Everything else is the trainer's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from pretrain.trainer.precision import Precision, backward_context, forward_context
+
+LossFunction = Callable[[Any, Any], Tensor]  # (model, micro-batch) -> scalar
+
+
+class Engine(ABC):
+    parts = 1  # how many terms the loss has
+
+    @abstractmethod
+    def backward(self, batch: Any, scale: float) -> Tensor:
+        """Add the gradient of `scale` times the loss to each parameter's `.grad`, in place.
+
+        Returns the loss's terms, unscaled and detached: [parts]. Dropout must follow torch's generator, which the
+        trainer has seeded.
+        """
+
+
+class AutogradEngine(Engine):
+    """Any module and loss function, through torch's autograd."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFunction, precision: Precision) -> None:
+        self._model, self._loss_fn = model, loss_fn
+        self._precision: Precision = precision
+        self._device = next(model.parameters()).device
+
+    def backward(self, batch: Any, scale: float) -> Tensor:
+        with forward_context(self._precision, self._device):
+            loss = self._loss_fn(self._model, batch).float()
+        if loss.numel() != 1:
+            raise ValueError(f"the loss function must return a scalar, not a tensor of shape {list(loss.shape)}")
+        with backward_context(self._precision, self._device):
+            (loss * scale).backward()
+        return loss.detach().reshape(1)
