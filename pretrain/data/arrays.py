@@ -1,0 +1,86 @@
+"""Counter-based random numbers, and the few array operations that the rest of the package shares."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import DTypeLike, NDArray
+
+Ints = NDArray[np.int64]
+Keys = NDArray[np.uint64]
+Flags = NDArray[np.bool_]
+
+
+def draw(keys: Keys | int, counters: NDArray[Any] | int) -> Keys:
+    """Number `counters` of the SplitMix64 streams that start at `keys`. Any of them is a good key in its turn.
+
+    It has no state and owes nothing to NumPy's generators, whose streams may change between releases.
+    """
+    step = (np.array(counters, dtype=np.uint64, ndmin=1) + 1) * np.uint64(0x9E3779B97F4A7C15)
+    bits: Keys = np.asarray(keys, dtype=np.uint64) + step
+    bits ^= bits >> 30
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    bits ^= bits >> 27
+    bits *= np.uint64(0x94D049BB133111EB)
+    bits ^= bits >> 31
+    return bits
+
+
+def below(keys: Keys, limits: Ints | int) -> Ints:
+    """Uniform integers in [0, limits)."""
+    return (keys >> 1).view(np.int64) % limits
+
+
+def chance(keys: Keys, probability: float) -> Flags:
+    return (keys >> 11) < int(probability * 2**53)
+
+
+def permute(positions: Ints, count: int, keys: Keys) -> Ints:
+    """Where the permutation of range(count) that each key names sends its position. Nothing is stored.
+
+    A Feistel network permutes a square just larger than `count`; what lands outside is sent through again.
+    """
+    side = math.isqrt(count - 1) + 1
+    high, low = np.divmod(positions, side)
+    for round_keys in draw(keys, np.arange(6)[:, None]):
+        high, low = low, (high + below(draw(round_keys, low), side)) % side
+    result: Ints = high * side + low
+    if (outside := result >= count).any():
+        result[outside] = permute(result[outside], count, keys[outside])
+    return result
+
+
+def offsets_of(lengths: NDArray[Any]) -> Ints:
+    """[n + 1] boundaries of n runs laid end to end."""
+    offsets = np.zeros(len(lengths) + 1, dtype=np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Ints | int, lengths: Ints) -> Ints:
+    """The ranges [start, start + length), laid end to end."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+
+def find(values: Keys, ascending: Keys) -> tuple[Flags, Ints]:
+    """Which values stand in a sorted array, and where."""
+    if not len(ascending):
+        return np.zeros(len(values), dtype=bool), np.zeros(len(values), dtype=np.int64)
+    places = np.minimum(np.searchsorted(ascending, values), len(ascending) - 1)
+    return ascending[places] == values, places
+
+
+def mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
+    """A file as a read-only array whose pages all processes of a node share."""
+    if not path.stat().st_size:
+        return np.empty(0, dtype=dtype)
+    return np.asarray(np.memmap(path, dtype=dtype, mode="r"))
+
+
+def digest(value: Any) -> str:
+    """A name for a JSON value."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())

@@ -1,0 +1,158 @@
+"""Files to a corpus: shared among ranks, resumable, and the same for any number of workers.
+
+The text is cut into chunks that depend on the files alone. Each is tokenized into a file of its own by one rank, and
+rank 0 joins them in order. After a kill, chunks that are already there are not tokenized again.
+"""
+
+import logging
+import shutil
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from pretrain.config.data import CorpusSettings
+from pretrain.data.arrays import digest
+from pretrain.data.corpus import VERSION, Chunk, Corpus, token_dtype, write_documents, write_manifest
+from pretrain.data.documents import Fragment, in_batches, in_groups, read_fragments
+from pretrain.data.duplicates import first_copies
+from pretrain.data.sources import File
+from pretrain.data.store import build_once, work_folder
+from pretrain.data.tokenizer import Tokenizer
+from pretrain.errors import UserError
+from pretrain.files import sync
+from pretrain.parallel import Group
+
+log = logging.getLogger(__name__)
+
+CHUNK = 1 << 22  # characters
+_BATCH = 1 << 19  # characters in one call of the tokenizer, which needs about 40 bytes for each
+_GOLDEN_RATIO = 0.6180339887498949  # its multiples cover [0, 1) evenly, however few are taken
+
+
+def reading_key(files: Sequence[File], settings: CorpusSettings) -> str:
+    """Changes when the text that these files give may have changed."""
+    return digest([VERSION, CHUNK, files, settings.text_column.casefold(), settings.encoding, settings.document_break])
+
+
+def corpus_key(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer) -> str:
+    return digest([reading_key(files, settings), tokenizer.fingerprint, settings.deduplicate])
+
+
+def build_corpus(
+    folder: Path, files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer, group: Group
+) -> None:
+    """Collective. Does nothing if `folder` exists."""
+    if group.on_root(folder.exists):
+        return
+    work, parts = work_folder(folder), in_groups(files, CHUNK)
+    log.info("Tokenizing %s (%.1f MB)", _name(files), sum(file.size for file in files) / 1e6)
+
+    def tokenize() -> list[int]:
+        try:
+            return _tokenize_share(work, parts, settings, tokenizer, group)
+        except OSError:
+            if not folder.exists():  # else another job has finished this corpus and cleared the work folder
+                raise
+            return [0] * len(parts)
+
+    chunk_counts = np.max(group.each(tokenize), axis=0)
+    paths = [work / f"{part}-{number}" for part, count in enumerate(chunk_counts) for number in range(count)]
+    group.on_root(lambda: build_once(folder, lambda into: _join(into, paths, files, settings, tokenizer)))
+
+
+def _tokenize_share(
+    work: Path, parts: list[list[File]], settings: CorpusSettings, tokenizer: Tokenizer, group: Group
+) -> list[int]:
+    """Tokenize this rank's chunks. Returns the number of chunks in each part, or 0 for one that it did not read.
+
+    Ranks own equal stretches of the input's bytes. Those whose stretches meet a part all read it, which is cheap
+    beside tokenizing, and take its chunks in proportion.
+    """
+    work.mkdir(parents=True, exist_ok=True)
+    bounds = [0, *accumulate(sum(file.size + 1 for file in part) for part in parts)]
+    counts = [0] * len(parts)
+    running: deque[Future[None]] = deque()
+    characters, reused, reported = 0, 0, time.monotonic()
+
+    def owner(byte: int) -> int:
+        return byte * group.size // bounds[-1]
+
+    # Two chunks at once, so that the tokenizer's threads have work while Python reads or copies ids.
+    with ThreadPoolExecutor(2) as pool:
+        for part, (start, stop) in enumerate(pairwise(bounds)):
+            if not owner(start) <= group.rank <= owner(stop - 1):
+                continue
+            for number, fragments in enumerate(in_batches(read_fragments(parts[part], settings), CHUNK)):
+                counts[part] += 1
+                if owner(start + int((0.5 + number * _GOLDEN_RATIO) % 1 * (stop - start))) != group.rank:
+                    continue
+                if (path := work / f"{part}-{number}").exists():
+                    reused += 1
+                    continue
+                if len(running) == 2:
+                    running.popleft().result()
+                running.append(pool.submit(_write_chunk, path, fragments, tokenizer))
+                characters += sum(len(text) for text, _ in fragments)
+                if time.monotonic() > reported + 30:
+                    reported = time.monotonic()
+                    log.info("Tokenized about %d million characters", characters * group.size // 10**6)
+        for future in running:
+            future.result()
+    if reused:
+        log.info("Resumed: %d of this rank's chunks were already tokenized", reused)
+    return counts
+
+
+def _write_chunk(path: Path, fragments: list[Fragment], tokenizer: Tokenizer) -> None:
+    batches = [tokenizer.encode_flat([text for text, _ in batch]) for batch in in_batches(fragments, _BATCH)]
+    ids, lengths = (np.concatenate(arrays) for arrays in zip(*batches, strict=True))
+    ends = np.cumsum(lengths)[np.array([ends for _, ends in fragments])]
+    temporary = path.with_name(f"{uuid.uuid4().hex}.tmp")
+    temporary.write_bytes(safetensors.numpy.save({"ids": ids.astype(token_dtype(tokenizer.vocab_size)), "ends": ends}))
+    sync(temporary)
+    temporary.replace(path)
+
+
+def _read_chunks(paths: list[Path]) -> Iterator[Chunk]:
+    for path in paths:
+        try:
+            arrays = safetensors.numpy.load(path.read_bytes())
+        except FileNotFoundError:
+            raise UserError(f"{path} is missing: all nodes must see the same data and --cache-dir") from None
+        yield arrays["ids"], arrays["ends"]
+
+
+def _join(
+    folder: Path, paths: list[Path], files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer
+) -> None:
+    facts = write_documents(folder, _read_chunks(paths), tokenizer)
+    if not facts["tokens"]:
+        raise UserError(f"there is no text in {_name(files)}")
+    scratch = folder / "scratch"
+    scratch.mkdir()
+    keep = first_copies(folder / "hashes.bin", scratch)
+    facts["duplicates"] = len(keep) - int(np.count_nonzero(keep))
+    if settings.deduplicate and facts["duplicates"]:
+        for path in list(folder.glob("*.bin")):
+            path.rename(scratch / path.name)
+        write_manifest(scratch, facts, tokenizer)
+        facts |= write_documents(folder, Corpus(scratch).chunks(keep), tokenizer) | {"empty_rows": facts["empty_rows"]}
+    del keep  # NFS cannot remove a folder while a file in it is mapped
+    shutil.rmtree(scratch)
+    facts |= {
+        "deduplicated": settings.deduplicate,
+        "files": len(files),
+        "inputs": corpus_key(files, settings, tokenizer),
+    }
+    write_manifest(folder, facts, tokenizer)
+
+
+def _name(files: Sequence[File]) -> str:
+    return files[0].path + (f" and {len(files) - 1} more" if len(files) > 1 else "")

@@ -1,0 +1,186 @@
+"""From the settings to the training stream and the evaluation sets."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from pretrain.config.data import DataSettings
+from pretrain.data import index, split
+from pretrain.data.arrays import Ints, digest, mapped, ranges
+from pretrain.data.checks import check_fit, check_pairs
+from pretrain.data.corpus import Corpus
+from pretrain.data.inputs import cache_folder, everywhere, find_tokenizer, list_files, merged, open_corpora
+from pretrain.data.samples import TextSamples, special_tokens
+from pretrain.data.sets import EvalSet, TrainingData
+from pretrain.data.shards import are_shards, open_shards, shard_training_data
+from pretrain.data.sources import File
+from pretrain.data.store import build_once, read_record
+from pretrain.data.tokenizer import Tokenizer
+from pretrain.errors import UserError
+from pretrain.files import write_json
+from pretrain.parallel import Group
+
+log = logging.getLogger(__name__)
+
+
+def load_data(settings: DataSettings, group: Group) -> TrainingData:
+    """Collective. Tokenizes and indexes whatever the cache does not hold yet."""
+    listed = list_files(settings.data, group)
+    eval_files = list_files(settings.eval_data, group) if settings.eval_data else []
+    files, cache = merged(listed), cache_folder(settings, group)
+    tokenizer = find_tokenizer(files, settings, cache, group)
+    eval_sets = {
+        name: _eval_set(name, each, settings, tokenizer, cache, group)
+        for name, each in zip(_names(settings.eval_data), eval_files, strict=True)
+    }
+    if are_shards(files):
+        return shard_training_data(open_shards(files, settings, tokenizer, cache, group), eval_sets)
+
+    by_weight = [
+        open_corpora(each, settings, tokenizer, cache, group) for each in (listed if settings.data_weights else [files])
+    ]
+    corpora = [corpus for each in by_weight for corpus in each]
+    if settings.data_weights and len(corpora) > len(listed):
+        raise UserError("with --data-weights, give each prepared folder as a --data argument of its own")
+    check_fit("--data", corpora, tokenizer, strict=True)
+    if settings.objective == "mlm+nsp":
+        group.on_root(lambda: check_pairs(corpora, tokenizer))
+    return training_data(corpora, eval_sets, settings, tokenizer, cache, group)
+
+
+def load_eval_set(settings: DataSettings, group: Group) -> tuple[Tokenizer, EvalSet]:
+    """Collective. All of `settings.data` as one evaluation set."""
+    files, cache = merged(list_files(settings.data, group)), cache_folder(settings, group)
+    tokenizer = find_tokenizer(files, settings, cache, group)
+    return tokenizer, _eval_set("--data", files, settings, tokenizer, cache, group)
+
+
+def training_data(
+    corpora: Sequence[Corpus],
+    eval_sets: dict[str, EvalSet],
+    settings: DataSettings,
+    tokenizer: Tokenizer,
+    cache: Path,
+    group: Group,
+) -> TrainingData:
+    """Collective. Without `eval_sets`, part of the corpora is held out."""
+    sources = (source for each in eval_sets.values() for source in each.sources)
+    eval_corpora = [source.corpus for source in sources if isinstance(source, TextSamples)]
+    content = [corpus.fingerprint for corpus in corpora]
+    rule = [corpus.fingerprint for corpus in eval_corpora] if eval_sets else settings.held_out_share
+    folder = _index_folder(cache, settings, [content, rule])
+    group.on_root(
+        lambda: build_once(
+            folder, lambda into: _write_split(into, corpora, eval_corpora if eval_sets else None, settings)
+        )
+    )
+
+    def open_all() -> TrainingData:
+        def side(name: str) -> list[TextSamples]:
+            indices = (index.Index(folder / f"{name}-{number}") for number in range(len(corpora)))
+            return [
+                TextSamples(corpus, each, tokenizer, settings) for corpus, each in zip(corpora, indices, strict=True)
+            ]
+
+        record = read_record(folder / "split.json", index.VERSION)
+        counts, training = np.array(mapped(folder / "counts.bin", "<i8")), side("training")
+        if settings.data_weights and not all(training):
+            raise UserError("all of one --data source is held out for evaluation, so --data-weights cannot be met")
+        if eval_sets and record["left_out"]:
+            log.info("Left out of training: %d documents that are also in --eval-data", record["left_out"])
+        if record["overlaps"]:
+            log.warning("The data has too little distinct text to hold any out: evaluation is on training text")
+        shares = [round(weight / sum(settings.data_weights), 12) for weight in settings.data_weights]
+        return TrainingData(
+            tokenizer=tokenizer,
+            fingerprint=digest([content, record["fingerprint"], shares]),
+            documents=record["documents"],
+            tokens=int(counts.sum()),
+            token_counts=counts,
+            eval_sets=eval_sets or {"held-out": EvalSet(side("held-out"))},
+            sources=training,
+            weights=shares,
+            seed=settings.seed,
+        )
+
+    return everywhere(open_all, group)
+
+
+def _write_split(
+    folder: Path, corpora: Sequence[Corpus], eval_corpora: Sequence[Corpus] | None, settings: DataSettings
+) -> None:
+    shape = settings.max_seq_length, special_tokens(settings)
+    rule = split.hold_out(corpora, settings.held_out_share) if eval_corpora is None else split.without(eval_corpora)
+    if eval_corpora is None:
+        seen = np.zeros(len(rule.held_out), dtype=bool)
+        for number, corpus in enumerate(corpora):
+            index.write_index(folder / f"held-out-{number}", rule.left_out(corpus, seen), *shape)
+
+    if overlaps := not any(len(starts) for corpus in corpora for starts, _ in rule.training(corpus)):
+        if eval_corpora is not None:
+            raise UserError("every document of --data is also in --eval-data, which leaves nothing to train on")
+        rule = split.without([])
+    counts, documents, left_out = np.zeros_like(corpora[0].counts), 0, 0
+    places = xxhash.xxh3_128()
+    for number, corpus in enumerate(corpora):
+        index.write_index(folder / f"training-{number}", rule.training(corpus), *shape)
+        counts += corpus.counts
+        documents += len(corpus.hashes)
+        for starts, lengths in rule.left_out(corpus):
+            counts -= _count_tokens(corpus, starts, lengths)
+            places.update(np.stack([starts, lengths], axis=1).astype("<i8").tobytes())
+            owners, which = np.unique(np.searchsorted(corpus.offsets, starts, side="right"), return_inverse=True)
+            whole = np.bincount(which, weights=lengths) == corpus.offsets[owners] - corpus.offsets[owners - 1]
+            left_out += int(whole.sum())
+    (folder / "counts.bin").write_bytes(counts.tobytes())
+    facts = {"documents": documents - left_out, "left_out": left_out, "overlaps": overlaps}
+    write_json(folder / "split.json", {"version": index.VERSION, "fingerprint": places.hexdigest(), **facts})
+
+
+def _count_tokens(corpus: Corpus, starts: Ints, lengths: Ints) -> Ints:
+    counts = np.zeros_like(corpus.counts)
+    for first in range(0, len(starts), 256):
+        ids = corpus.tokens[ranges(starts[first : first + 256], lengths[first : first + 256])]
+        counts += np.bincount(ids, minlength=len(counts))
+    return counts
+
+
+def _eval_set(
+    name: str, files: Sequence[File], settings: DataSettings, tokenizer: Tokenizer, cache: Path, group: Group
+) -> EvalSet:
+    if are_shards(files):
+        return EvalSet([open_shards(files, settings, tokenizer, cache, group)])
+    corpora = open_corpora(files, settings.model_copy(update={"deduplicate": False}), tokenizer, cache, group)
+    check_fit(name, corpora, tokenizer, strict=False)
+    return EvalSet([all_samples(corpus, settings, tokenizer, cache, group) for corpus in corpora])
+
+
+def all_samples(corpus: Corpus, settings: DataSettings, tokenizer: Tokenizer, cache: Path, group: Group) -> TextSamples:
+    """Collective. The samples of a whole corpus."""
+    folder = _index_folder(cache, settings, corpus.fingerprint)
+    spans = ((starts, lengths) for starts, lengths, _ in corpus.blocks())
+    shape = settings.max_seq_length, special_tokens(settings)
+    group.on_root(lambda: build_once(folder, lambda into: index.write_index(into, spans, *shape)))
+    return everywhere(lambda: TextSamples(corpus, index.Index(folder), tokenizer, settings), group)
+
+
+def _index_folder(cache: Path, settings: DataSettings, content: object) -> Path:
+    return cache / "indices" / digest([index.VERSION, content, settings.max_seq_length, settings.objective])
+
+
+def _names(arguments: Sequence[str]) -> list[str]:
+    """Short distinct names that can stand in a metric's name."""
+    names: list[str] = []
+    for argument in arguments:
+        parts = (
+            re.sub(r"[^\w-]+", "-", part.lstrip(".").partition(".")[0]).strip("-")
+            for part in Path(argument).parts[::-1]
+        )
+        stem = next(filter(None, parts), "eval")
+        candidates = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(names) + 2))
+        names.append(next(name for name in candidates if name not in names))
+    return names
