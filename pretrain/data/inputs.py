@@ -46,6 +46,11 @@ def find_tokenizer(files: Sequence[File], settings: CorpusSettings, cache: Path,
 
     def choose() -> str:
         prepared = [Corpus(Path(file.path)).folder / "tokenizer" for file in files if file.is_prepared]
+        if (name := settings.tokenizer) and not Path(name).expanduser().exists():
+            # Kept by name, so that later runs need neither the hub nor its cache.
+            folder = cache / "tokenizers" / digest([name, settings.cased])
+            build_once(folder, lambda into: load_tokenizer(name, settings.cased).save(into))
+            return str(folder)
         if settings.tokenizer:
             tokenizer = load_tokenizer(settings.tokenizer, settings.cased)
             folder = cache / "tokenizers" / tokenizer.fingerprint

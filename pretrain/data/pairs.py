@@ -50,7 +50,7 @@ class Pairer:
         mates = np.bincount(sample)[sample]
         swaps = chance(draw(keys[leader], _COIN), 0.5)
         turn = swaps * (1 + below(draw(keys[leader], _TURN), np.maximum(mates - 1, 1)))
-        giver = leader + (np.arange(len(starts)) - leader + turn) % mates
+        giver: Ints = leader + (np.arange(len(starts)) - leader + turn) % mates
         second_starts, second_lengths = true_starts[giver], true_lengths[giver]
 
         if len(alone := np.flatnonzero(swaps & (mates == 1))):
@@ -108,4 +108,5 @@ def _best(scores: Ints, lengths: Ints, keys: Keys) -> Ints:
     firsts = offsets_of(lengths)[:-1]
     top = np.flatnonzero(scores == np.repeat(np.maximum.reduceat(scores, firsts), lengths))
     bounds = np.searchsorted(top, offsets_of(lengths))
-    return top[bounds[:-1] + below(keys, np.diff(bounds))]
+    best: Ints = top[bounds[:-1] + below(keys, np.diff(bounds))]
+    return best

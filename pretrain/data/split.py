@@ -47,7 +47,7 @@ def hold_out(corpora: Sequence[Corpus], share: float) -> Split:
     target = min(share * total, _MOST_HELD_OUT)
     # Documents are held out whole unless they are so long that a few would be the whole set.
     length = int(np.clip(target / 32, min(256, max(total // 8, 2)), 16_384))
-    lowest, sizes = np.empty(0, dtype=np.uint64), np.empty(0)
+    lowest, sizes = np.empty(0, dtype=np.uint64), np.empty(0, dtype=np.int64)
     for corpus in corpora:
         for _, lengths, hashes, _ in _passages(corpus, length):
             if sizes.sum() >= target:

@@ -137,7 +137,7 @@ def _delimited_rows(path: Path, wanted: list[str], encoding: str) -> Iterator[Ro
 
 
 def _reader(lines: Iterable[str], separator: str, quoted: bool, strict: bool = True) -> Any:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=separator, quoting=quoting, strict=strict, skipinitialspace=True)
 
 

@@ -115,27 +115,17 @@ def _roles(name: str, config: dict[str, Any], vocabulary: Mapping[str, int]) -> 
 
 
 def _download(name: str) -> Path:
-    """The folder that holds a hub model's tokenizer files. The network is used only for files not yet cached."""
+    """The folder that holds a hub model's tokenizer files. Without a network, the hub's cache serves."""
     missing = f"--tokenizer {name}: no such file or folder"
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith((".txt", ".json")):
         raise UserError(missing)
     import huggingface_hub as hub
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    def fetch(file: str) -> Path | None:
-        # The cache also remembers that the hub lacks a file, with an object that is not a path.
-        if cached := hub.try_to_load_from_cache(name, file):
-            return Path(cached) if isinstance(cached, str) else None
-        try:
-            return Path(hub.hf_hub_download(name, file))
-        except RemoteEntryNotFoundError:
-            return None
 
     try:
-        found = fetch(_VOCABULARIES[0]) or fetch(_VOCABULARIES[1])
-        fetch("tokenizer_config.json")
+        # With its configuration there, the tokenizer is whole, and a node behind a firewall need not wait to learn so.
+        config, *vocabularies = (hub.try_to_load_from_cache(name, file) for file in (_CONFIGS[-1], *_VOCABULARIES))
+        if isinstance(config, str) and any(isinstance(each, str) for each in vocabularies):
+            return Path(config).parent
+        return Path(hub.snapshot_download(name, allow_patterns=[*_VOCABULARIES, *_CONFIGS]))
     except Exception as error:  # the hub's errors share no base class with those of its HTTP library
         raise UserError(f"{missing}, and the hub did not give it ({first_line(error)})") from None
-    if not found:
-        raise UserError(f"--tokenizer {name} holds neither a tokenizer.json nor a vocab.txt")
-    return found.parent
