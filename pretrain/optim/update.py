@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pretrain import kernels
 from pretrain.optim.optimizers import Adam, Adaptive, Lamb, Optimizer
 from pretrain.parallel.buffers import FlatBuffers, Piece
 
@@ -48,6 +49,7 @@ class Updater:
         self._buffers = buffers
         self.moments = [self._new_state() for _ in range(2 if isinstance(optimizer, Adaptive) else 0)]
         self._direction = self._new_state() if isinstance(optimizer, Lamb) else None
+        self._kernels = kernels.load() if self.moments and buffers.values.is_cpu else None
         self._numbers = {name: number for number, name in enumerate(buffers.parameters)}
         self._families: list[_Family] = []
         for piece in buffers.pieces:
@@ -59,56 +61,65 @@ class Updater:
 
     @torch.no_grad()
     def apply(self, learning_rate: float, count: int, divisor: float, norm: float) -> None:
-        """Make update number `count`, from 1. The true gradient is the buffer's over `divisor`, and has `norm`."""
+        """Make update number `count`, from 1, and zero the gradients.
+
+        The true gradient is the buffer's over `divisor`, and has `norm`.
+        """
+        buffers = self._buffers
         for family in self._families:
-            settings, weights = family.settings, family.of_flat(self._buffers.values)
-            clipped = divisor * max(1.0, norm / (settings.max_grad_norm or math.inf))
+            settings, weights = family.settings, family.of_flat(buffers.values)
+            gain = 1 / (divisor * max(1.0, norm / (settings.max_grad_norm or math.inf)))
             if isinstance(settings, Lamb):
                 assert self._direction is not None
-                # From decay * w, an Adam step at rate -1 gives the direction.
                 direction = family.of_state(self._direction)
-                for weight, start in zip(weights, direction, strict=True):
-                    torch.mul(weight, settings.weight_decay, out=start)
-                self._adam(family, direction, -1.0, 0.0, settings.epsilon, count, clipped)
+                self._adam(family, direction, settings.weight_decay, -1.0, settings.epsilon, count, gain)
                 if not settings.epsilon:
                     for piece in direction:
                         piece.nan_to_num_(0.0, 0.0, 0.0)
-            elif isinstance(settings, Adam) and settings.decay_after_update:
-                correction = 1 - settings.betas[1] ** count if settings.bias_correction else 1.0
-                self._adam(
-                    family, weights, learning_rate, 0.0, settings.epsilon / math.sqrt(correction), count, clipped
-                )
-                torch._foreach_mul_(weights, 1 - learning_rate * settings.weight_decay)
             elif isinstance(settings, Adam):
-                self._adam(family, weights, learning_rate, settings.weight_decay, settings.epsilon, count, clipped)
+                keep, rate, epsilon = 1 - learning_rate * settings.weight_decay, learning_rate, settings.epsilon
+                if settings.decay_after_update:
+                    rate, epsilon = rate * keep, epsilon / math.sqrt(_corrections(settings, count)[1])
+                self._adam(family, weights, keep, rate, epsilon, count, gain)
             else:
-                torch._foreach_add_(weights, family.of_flat(self._buffers.gradients), alpha=-learning_rate / clipped)
+                torch._foreach_add_(weights, family.of_flat(buffers.gradients), alpha=-learning_rate * gain)
         if self._direction is not None:
             self._follow_trust_ratios(self._direction, learning_rate)
-        self._buffers.share_values()
+        if self._kernels is None or buffers.sharded:  # otherwise the kernel has done it in passing
+            buffers.gradients.zero_()
+        buffers.share_values()
 
     def _adam(
-        self, family: _Family, targets: list[Tensor], rate: float, decay: float, eps: float, count: int, divisor: float
+        self, family: _Family, targets: list[Tensor], keep: float, rate: float, epsilon: float, count: int, gain: float
     ) -> None:
-        """Unscale, clip and step in one pass over memory."""
+        """targets = keep * weights - rate * Adam's direction, with the gradient multiplied by `gain`."""
         settings, values = family.settings, self._buffers.values
         assert isinstance(settings, Adaptive)
-        step = values.new_full((), count if settings.bias_correction else _LONG_AGO)
+        weights, gradients = family.of_flat(values), family.of_flat(self._buffers.gradients)
+        means, squares = (family.of_state(moment) for moment in self.moments)
+        first, second = _corrections(settings, count)
+        if self._kernels is not None:
+            numbers = [float(x) for x in (gain, *settings.betas, keep, rate / first, second**-0.5, epsilon)]
+            for tensors in zip(targets, weights, gradients, means, squares, strict=True):
+                self._kernels.call("adam", *tensors, len(tensors[0]), *numbers)
+            return
+        if isinstance(settings, Lamb):
+            torch._foreach_copy_(targets, weights)
         torch._fused_adamw_(
             targets,
-            family.of_flat(self._buffers.gradients),
-            family.of_state(self.moments[0]),
-            family.of_state(self.moments[1]),
+            gradients,
+            means,
+            squares,
             [],
-            [step] * len(targets),
+            [values.new_full((), count if settings.bias_correction else _LONG_AGO)] * len(targets),
             lr=rate,
             beta1=settings.betas[0],
             beta2=settings.betas[1],
-            weight_decay=decay,
-            eps=eps,
+            weight_decay=(1 - keep) / rate if rate else 0.0,
+            eps=epsilon,
             amsgrad=False,
             maximize=False,
-            grad_scale=values.new_full((), divisor),
+            grad_scale=values.new_full((), 1 / gain),
         )
 
     def _follow_trust_ratios(self, direction: Tensor, learning_rate: float) -> None:
@@ -131,3 +142,7 @@ class Updater:
 
     def _new_state(self) -> Tensor:
         return self._buffers.values.new_zeros(self._buffers.state_size)
+
+
+def _corrections(settings: Adaptive, count: int) -> list[float]:
+    return [1 - beta**count if settings.bias_correction else 1.0 for beta in settings.betas]

@@ -20,6 +20,9 @@ from pretrain.parallel.transport import Transport, Wait
 
 _RENDEZVOUS = timedelta(minutes=10)
 _PATIENCE = timedelta(days=7)  # a first tokenisation may take hours; stalls are the run's watchdog's to judge
+# torch 2.13 renamed these two.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 def listen(single_node: bool, port: int) -> socket.socket:
@@ -110,11 +113,11 @@ class TorchTransport(Transport):
         return self._waiter(dist.all_reduce(tensor, group=self._ranks, async_op=True))
 
     def reduce_scatter(self, tensor: Tensor) -> Wait:
-        return self._waiter(dist.reduce_scatter_tensor(self._part(tensor), tensor, group=self._ranks, async_op=True))
+        return self._waiter(_reduce_scatter(self._part(tensor), tensor, group=self._ranks, async_op=True))
 
     def all_gather(self, tensor: Tensor) -> None:
         with self._group.collective():
-            dist.all_gather_into_tensor(tensor, self._part(tensor), group=self._ranks)
+            _all_gather(tensor, self._part(tensor), group=self._ranks)
 
     def broadcast(self, tensor: Tensor) -> None:
         with self._group.collective():

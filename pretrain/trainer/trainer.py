@@ -149,10 +149,11 @@ class Trainer:
         if finite:
             self.updates += 1
             self.updater.apply(learning_rate, self.updates, scale * count, norm)
+        else:
+            self.buffers.gradients.zero_()
         if self._own_scale:
             self.loss_scaler.update(finite)
         self.steps += 1
-        self.buffers.gradients.zero_()
         self._start_step()
 
         parts = tuple(loss / count for loss in losses)

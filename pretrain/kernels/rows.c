@@ -1,0 +1,121 @@
+// What happens between the matrix products, each in one pass over its rows.
+#include "simd.h"
+
+#define WORTH_THREADS(count) ((count) > 1 << 15)
+
+// out[j] += the sum of x[:, j].
+void add_column_sums(float *out, const float *x, i64 rows, i64 columns) {
+#pragma omp parallel if (WORTH_THREADS(rows * columns))
+    {
+        i64 from, to;
+        share(columns, 16, &from, &to);
+        for (i64 top = 0; top < rows; top += 8)
+            FOR_ROW(to - from, vec sum = splat(0);
+                    for (i64 i = top; i < MIN(top + 8, rows); i++) sum += load(x + i * columns + from + j, w);
+                    store(out + from + j, load(out + from + j, w) + sum, w));
+    }
+}
+
+// Replaces x by its GELU and, if `slope` is given, writes the derivative there.
+void gelu(float *x, float *slope, i64 count) {
+#pragma omp parallel if (WORTH_THREADS(count))
+    {
+        i64 from, to;
+        share(count, LANES, &from, &to);
+        FOR_ROW(to - from,
+                vec v = load(x + from + j, w), bell = exp_negative(v * v * -0.5f);
+                // The normal tail by Abramowitz and Stegun's 7.1.26, whose error is below 1e-7.
+                vec t = 1.0f / (1.0f + magnitude(v) * (0.3275911f * 0.70710678f));
+                vec tail = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
+                tail *= 0.5f * t * bell;
+                vec below = pick(v < 0.0f, tail, 1.0f - tail);
+                store(x + from + j, v * below, w);
+                if (slope) store(slope + from + j, below + v * bell * 0.39894228f, w));
+    }
+}
+
+// out = norm(dropout(x) + residual). For the backward pass, `unit` (which may be x) gets the rows before weight and
+// bias, and `spread` the reciprocals of their deviations.
+void add_norm(float *out, float *unit, float *spread, const float *x, const float *residual, const float *weight,
+              const float *bias, i64 rows, i64 columns, double epsilon, double rate, uint64_t seed) {
+#pragma omp parallel for schedule(static) if (WORTH_THREADS(rows * columns))
+    for (i64 i = 0; i < rows; i++) {
+        const Dropout dropout = dropout_of_row(rate, seed, i);
+        const i64 at = i * columns;
+        vec sum = splat(0), squares = splat(0);
+        FOR_ROW(columns, vec v = dropped(load(x + at + j, w), dropout, j);
+                if (residual) v += load(residual + at + j, w);
+                store(unit + at + j, v, w); sum += v);
+        const float mean = total(sum) / columns;
+        FOR_ROW(columns, vec v = first(w, load(unit + at + j, w) - mean, 0); squares += v * v);
+        const float scale = spread[i] = 1 / sqrtf(total(squares) / columns + (float)epsilon);
+        FOR_ROW(columns, vec v = (load(unit + at + j, w) - mean) * scale;
+                store(unit + at + j, v, w);
+                store(out + at + j, v * load(weight + j, w) + load(bias + j, w), w));
+    }
+}
+
+// `d_sum` gets the residual's gradient and `d_x` that of the dropped input. The other two are added to.
+void add_norm_backward(float *d_sum, float *d_x, float *d_weight, float *d_bias, const float *d_out, const float *unit,
+                       const float *spread, const float *weight, i64 rows, i64 columns, double rate, uint64_t seed) {
+    const i64 threads = omp_get_max_threads(), size = 2 * threads * columns;
+    float *partial = memset(floats(size), 0, size * sizeof(float));
+#pragma omp parallel for schedule(static) if (WORTH_THREADS(rows * columns))
+    for (i64 i = 0; i < rows; i++) {
+        float *my_weight = partial + omp_get_thread_num() * columns, *my_bias = my_weight + threads * columns;
+        const Dropout dropout = dropout_of_row(rate, seed, i);
+        const i64 at = i * columns;
+        vec sum = splat(0), along = splat(0);
+        FOR_ROW(columns, vec d = load(d_out + at + j, w), u = load(unit + at + j, w);
+                store(my_weight + j, load(my_weight + j, w) + d * u, w);
+                store(my_bias + j, load(my_bias + j, w) + d, w);
+                d *= load(weight + j, w); sum += d; along += d * u);
+        const float mean = total(sum) / columns, mean_along = total(along) / columns;
+        FOR_ROW(columns, vec d = load(d_out + at + j, w) * load(weight + j, w);
+                d = (d - mean - load(unit + at + j, w) * mean_along) * spread[i];
+                store(d_sum + at + j, d, w);
+                store(d_x + at + j, dropped(d, dropout, j), w));
+    }
+    add_column_sums(d_weight, partial, threads, columns);
+    add_column_sums(d_bias, partial + threads * columns, threads, columns);
+    free(partial);
+}
+
+void dropout(float *out, const float *x, i64 rows, i64 columns, double rate, uint64_t seed) {
+#pragma omp parallel for schedule(static) if (WORTH_THREADS(rows * columns))
+    for (i64 i = 0; i < rows; i++) {
+        const Dropout row = dropout_of_row(rate, seed, i);
+        FOR_ROW(columns, store(out + i * columns + j, dropped(load(x + i * columns + j, w), row, j), w));
+    }
+}
+
+// Writes each row's loss, and replaces the logits by the gradient of `scale` times it.
+void cross_entropy(float *losses, float *logits, const i64 *labels, i64 rows, i64 columns, double scale) {
+#pragma omp parallel for schedule(static) if (WORTH_THREADS(rows * columns))
+    for (i64 i = 0; i < rows; i++) {
+        float *row = logits + i * columns;
+        const float right = row[labels[i]];
+        vec tops = splat(-INFINITY), sum = splat(0);
+        FOR_ROW(columns, tops = larger(tops, first(w, load(row + j, w), -INFINITY)));
+        const float top = largest(tops);
+        FOR_ROW(columns, __builtin_prefetch(row + columns + j, 1, 2);
+                vec e = first(w, exp_negative(load(row + j, w) - top), 0); store(row + j, e, w); sum += e);
+        const float whole = total(sum), gain = scale / whole;
+        FOR_ROW(columns, store(row + j, load(row + j, w) * gain, w));
+        row[labels[i]] -= scale;
+        losses[i] = logf(whole) + (top - right);
+    }
+}
+
+// table[ids[i]] += x[i]: an embedding's gradient, which touches only the rows that were looked up.
+void add_rows(float *table, const float *x, const i64 *ids, i64 rows, i64 columns) {
+#pragma omp parallel if (WORTH_THREADS(rows * columns))
+    {
+        i64 from, to;
+        share(columns, 16, &from, &to);
+        for (i64 i = 0; i < rows; i++) {
+            float *row = table + ids[i] * columns + from;
+            FOR_ROW(to - from, store(row + j, load(row + j, w) + load(x + i * columns + from + j, w), w));
+        }
+    }
+}

@@ -1,0 +1,102 @@
+"""A micro-batch as tensors on the model's device."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pretrain.data.batch import Batch
+
+_BUCKET = 32  # padded attention rounds lengths up to a multiple of this
+
+
+def _send(array: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Sequences of about one length, padded by repeating their last token."""
+
+    queries: Tensor  # [sequences, most queries], indices
+    keys: Tensor  # [sequences, most keys], indices
+    real_keys: Tensor | None  # [sequences, 1, 1, most keys]; None when nothing is padded
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which queries see which keys: sequence i has queries[i]:queries[i + 1], and keys likewise."""
+
+    queries: NDArray[np.int64]
+    keys: NDArray[np.int64]
+    device: torch.device
+
+    @cached_property
+    def offsets(self) -> tuple[Tensor, Tensor]:
+        """Flash attention takes int32, the CPU kernel int64."""
+        kind = np.int32 if self.device.type == "cuda" else np.int64
+        return _send(self.queries.astype(kind), self.device), _send(self.keys.astype(kind), self.device)
+
+    @cached_property
+    def longest(self) -> tuple[int, int]:
+        return int(np.diff(self.queries).max()), int(np.diff(self.keys).max())
+
+    @cached_property
+    def buckets(self) -> tuple[list[Bucket], Tensor]:
+        """The buckets, and where each real query is among all their padded ones."""
+        query_counts, key_counts = np.diff(self.queries), np.diff(self.keys)
+        sizes = (key_counts - 1) // _BUCKET
+        buckets, places, before = [], np.empty(self.queries[-1], np.int64), 0
+        for size in np.unique(sizes):
+            chosen = np.flatnonzero(sizes == size)
+            queries, real_queries = _padded(self.queries[chosen], query_counts[chosen])
+            keys, real_keys = _padded(self.keys[chosen], key_counts[chosen])
+            places[queries[real_queries]] = before + np.flatnonzero(real_queries)
+            before += queries.size
+            mask = None if real_keys.all() else _send(real_keys[:, None, None, :], self.device)
+            buckets.append(Bucket(_send(queries, self.device), _send(keys, self.device), mask))
+        return buckets, _send(places, self.device)
+
+
+def _padded(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    steps, counts = np.arange(counts.max()), counts[:, None]
+    return starts[:, None] + np.minimum(steps, counts - 1), steps < counts
+
+
+@dataclass(frozen=True)
+class Inputs:
+    input_ids: Tensor  # [tokens]
+    token_type_ids: Tensor  # [tokens]
+    position_ids: Tensor  # [tokens], from 0
+    read: Tensor  # [read]: the tokens whose output a loss reads, which are the targets and each sequence's first
+    target_rows: Tensor  # [targets], indices into `read`
+    first_rows: Tensor  # [sequences], indices into `read`
+    mlm_labels: Tensor  # [targets]
+    nsp_labels: Tensor  # [sequences], or empty
+    all_layout: Layout  # every token is a query
+    read_layout: Layout  # only the tokens that are read are
+
+    @classmethod
+    def of(cls, batch: Batch, device: torch.device) -> Self:
+        """`batch` must hold a sequence. All shapes are settled on the host, so the device is never waited for."""
+        read = np.union1d(batch.offsets[:-1], batch.mlm_positions)
+        read_offsets = np.searchsorted(read, batch.offsets)
+        arrays = [
+            batch.input_ids,
+            batch.token_type_ids,
+            batch.position_ids,
+            read,
+            np.searchsorted(read, batch.mlm_positions),
+            read_offsets[:-1],
+            batch.mlm_labels,
+            batch.nsp_labels,
+        ]
+        joined = _send(np.concatenate(arrays, dtype=np.int64), device)
+        ids, types, positions, rows, targets, firsts, words, sentences = joined.split([len(a) for a in arrays])
+        layouts = Layout(batch.offsets, batch.offsets, device), Layout(read_offsets, batch.offsets, device)
+        return cls(ids, types, positions, rows, targets, firsts, words, sentences, *layouts)

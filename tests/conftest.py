@@ -1,0 +1,33 @@
+import json
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.helpers import SMALL_MODEL
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """The tests never touch the user's cache. One thread makes a run here equal a rank's under a launcher."""
+    os.environ["PRETRAIN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Flags for a run on the built-in text whose steps take milliseconds."""
+    config = tmp_path_factory.mktemp("small") / "config.json"
+    config.write_text(json.dumps(SMALL_MODEL))
+    sizes = ["--vocab-size", "400", "--max-seq-length", "32", "--global-batch-size", "10", "--eval-samples", "32"]
+    return ["--model", str(config), "--device", "cpu", *sizes]

@@ -1,0 +1,128 @@
+"""What many tests share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pretrain.data.batch import Batch
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+BIN = Path(sys.executable).parent
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SMALL_MODEL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+
+
+def shared(name):
+    """A path under ../shared, or a skip."""
+    if not (SHARED / name).exists():
+        pytest.skip(f"needs ../shared/{name}")
+    return SHARED / name
+
+
+def hub_model(name):
+    """The name of a hub model that can be fetched, or a skip."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except Exception as error:
+        pytest.skip(f"needs the hub model {name}: {type(error).__name__}")
+    return name
+
+
+def python_command(ranks, launcher="mpich"):
+    """The words that start `ranks` Python processes."""
+    if ranks == 1:
+        return [sys.executable]
+    if launcher == "torchrun":
+        return [
+            BIN / "torchrun",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+            "--no-python",
+            sys.executable,
+        ]
+    if launcher == "openmpi":
+        if not Path("/usr/bin/mpirun.openmpi").exists():
+            pytest.skip("needs Debian's openmpi-bin")
+        return ["/usr/bin/mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-np", ranks, sys.executable]
+    return [BIN / "mpirun", "-np", ranks, sys.executable]
+
+
+def start(command, env=None, **options):
+    environment = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **(env or {})}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen([str(word) for word in command], env=environment, text=True, **{**pipes, **options})
+
+
+def finish(process, code=0, timeout=400):
+    """The output of a process, which must end with `code`; None asks for any failure."""
+    try:
+        output = process.communicate(timeout=timeout)[0]
+    except subprocess.TimeoutExpired:
+        process.terminate()
+        pytest.fail(f"hung:\n{process.communicate(timeout=60)[0]}")
+    assert process.returncode != 0 if code is None else process.returncode == code, f"{process.returncode}\n{output}"
+    return output
+
+
+def launch(*arguments, ranks=1, launcher="mpich", code=0, env=None, **options):
+    """Run `python ARGUMENTS` on real ranks, and return what they print."""
+    return finish(start([*python_command(ranks, launcher), *arguments], env, **options), code)
+
+
+def cli(*arguments):
+    """`python -m pretrain ARGUMENTS` in this process, which is far quicker. Bad input raises UserError."""
+    from pretrain.cli import dispatch
+    from pretrain.parallel import Group
+
+    return dispatch([str(word) for word in arguments], Group())
+
+
+def metrics(run, name=None):
+    """A run's rows, or one column of them."""
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return rows if name is None else [row[name] for row in rows]
+
+
+def weights(run):
+    """The bytes of a run's finished model."""
+    return (run / "model" / "model.safetensors").read_bytes()
+
+
+def random_batch(lengths, vocab_size, seed=0, pairs=True, rate=0.2):
+    rng = np.random.default_rng(seed)
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    types = np.concatenate([np.arange(length) >= length // 2 for length in lengths]) * int(pairs)
+    targets = np.flatnonzero((rng.random(len(positions)) < rate) & (positions > 0))
+    ids, labels = (rng.integers(5, vocab_size, len(x)) for x in (positions, targets))
+    return Batch(ids, types, positions, offsets, targets, labels, rng.integers(0, 2, len(lengths) * pairs))
+
+
+def padded(batch, pad_id=0, device="cpu"):
+    """A batch as stock `transformers` takes it."""
+    labels = np.full(batch.tokens, -100)
+    labels[batch.mlm_positions] = batch.mlm_labels
+
+    def pad(values, filler):
+        rows = torch.tensor(values).split(np.diff(batch.offsets).tolist())
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=filler).to(device)
+
+    arguments = {
+        "input_ids": pad(batch.input_ids, pad_id),
+        "token_type_ids": pad(batch.token_type_ids, 0),
+        "attention_mask": pad(np.ones(batch.tokens, np.int64), 0),
+        "labels": pad(labels, -100),
+    }
+    if len(batch.nsp_labels):
+        arguments["next_sentence_label"] = torch.tensor(batch.nsp_labels, device=device)
+    return arguments
