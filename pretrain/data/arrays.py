@@ -13,25 +13,31 @@ Ints = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
 
+# Arrays, since converting a Python integer costs more than the arithmetic on a small batch.
+_STEP, _FIRST_FACTOR, _SECOND_FACTOR, _1, _27, _30, _31 = (
+    np.array(each, dtype=np.uint64)
+    for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 1, 27, 30, 31)
+)
+
 
 def draw(keys: Keys | int, counters: NDArray[Any] | int) -> Keys:
     """Number `counters` of the SplitMix64 streams that start at `keys`. Any of them is a good key in its turn.
 
     It has no state and owes nothing to NumPy's generators, whose streams may change between releases.
     """
-    step = (np.array(counters, dtype=np.uint64, ndmin=1) + 1) * np.uint64(0x9E3779B97F4A7C15)
+    step = (np.array(counters, dtype=np.uint64, ndmin=1) + _1) * _STEP
     bits: Keys = np.asarray(keys, dtype=np.uint64) + step
-    bits ^= bits >> 30
-    bits *= np.uint64(0xBF58476D1CE4E5B9)
-    bits ^= bits >> 27
-    bits *= np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> 31
+    bits ^= bits >> _30
+    bits *= _FIRST_FACTOR
+    bits ^= bits >> _27
+    bits *= _SECOND_FACTOR
+    bits ^= bits >> _31
     return bits
 
 
 def below(keys: Keys, limits: Ints | int) -> Ints:
     """Uniform integers in [0, limits)."""
-    return (keys >> 1).view(np.int64) % limits
+    return (keys >> _1).view(np.int64) % limits
 
 
 def chance(keys: Keys, probability: float) -> Flags:
@@ -56,14 +62,14 @@ def permute(positions: Ints, count: int, keys: Keys) -> Ints:
 def offsets_of(lengths: NDArray[Any]) -> Ints:
     """[n + 1] boundaries of n runs laid end to end."""
     offsets = np.zeros(len(lengths) + 1, dtype=np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, out=offsets[1:])
     return offsets
 
 
 def ranges(starts: Ints | int, lengths: Ints) -> Ints:
     """The ranges [start, start + length), laid end to end."""
     offsets = offsets_of(lengths)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+    return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
 
 
 def find(values: Keys, ascending: Keys) -> tuple[Flags, Ints]:

@@ -42,7 +42,8 @@ def reading_key(files: Sequence[File], settings: CorpusSettings) -> str:
 
 
 def corpus_key(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer) -> str:
-    return digest([reading_key(files, settings), tokenizer.fingerprint, settings.deduplicate])
+    training = None if settings.tokenizer else [settings.vocab_size, settings.cased]
+    return digest([reading_key(files, settings), tokenizer.fingerprint, training, settings.deduplicate])
 
 
 def build_corpus(

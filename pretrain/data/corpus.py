@@ -24,6 +24,7 @@ from pretrain.files import write_json
 
 FORMAT, VERSION = "pretrain-corpus", 1
 MANIFEST = "manifest.json"
+UNFINISHED = ".partial"  # the folder in which `prepare` works
 BLOCK = 1 << 18  # documents handled at a time
 
 Chunk = tuple[NDArray[Any], Ints]  # token ids, and the places among them at which a document ends

@@ -1,6 +1,6 @@
 """The index of samples. A sample is a window of one document, or a group of short pieces that fill one together.
 
-pieces.bin    uint64 [pieces]: start << 17 | length, in the order of samples, a sample's longest piece first
+pieces.bin    int64 [pieces]: start << 17 | length, in the order of samples, a sample's longest piece first
 samples.bin   int64 [samples + 1]: each sample's first piece
 ends.bin      int64 [spans]: where each stretch of usable text ends
 """

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pretrain.config.data import CorpusSettings
 from pretrain.data.build import build_corpus, corpus_key
-from pretrain.data.corpus import MANIFEST, Corpus, is_corpus
+from pretrain.data.corpus import MANIFEST, UNFINISHED, Corpus, is_corpus
 from pretrain.data.inputs import cache_folder, find_tokenizer, list_files, merged
 from pretrain.data.sources import File
 from pretrain.data.tokenizer_files import load_tokenizer
@@ -15,8 +15,6 @@ from pretrain.files import sync
 from pretrain.parallel import Group
 
 log = logging.getLogger(__name__)
-
-_WORK = ".partial"
 
 
 def prepare(settings: CorpusSettings, folder: Path, group: Group) -> None:
@@ -27,7 +25,7 @@ def prepare(settings: CorpusSettings, folder: Path, group: Group) -> None:
     if group.on_root(lambda: _is_done(files, settings, folder)):
         log.info("%s is up to date", folder)
         return
-    work = folder / _WORK
+    work = folder / UNFINISHED
     tokenizer = find_tokenizer(files, settings, cache_folder(settings, group) if settings.cache_dir else work, group)
     built = work / corpus_key(files, settings, tokenizer)
     build_corpus(built, files, settings, tokenizer, group)
@@ -42,13 +40,13 @@ def _is_done(files: list[File], settings: CorpusSettings, folder: Path) -> bool:
                 f"{folder} holds a corpus prepared from other files or settings, or the files have changed since: "
                 "delete it or choose another --output-dir"
             )
-        shutil.rmtree(folder / _WORK, ignore_errors=True)
+        shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
         return True
-    if folder.exists() and not (folder / _WORK).exists():
+    if folder.exists() and not (folder / UNFINISHED).exists():
         others = (each for each in folder.iterdir() if each.suffix not in (".log", ".out", ".err"))
         if other := next((each for each in others if not each.name.startswith(".")), None):
             raise UserError(f"{folder} already holds {other.name}: choose an empty or new --output-dir")
-    (folder / _WORK).mkdir(parents=True, exist_ok=True)
+    (folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
     return False
 
 
@@ -59,4 +57,4 @@ def _move_in(built: Path, folder: Path) -> None:
             shutil.rmtree(folder / path.name, ignore_errors=True)
         path.replace(folder / path.name)
         sync(folder)
-    shutil.rmtree(folder / _WORK, ignore_errors=True)
+    shutil.rmtree(folder / UNFINISHED, ignore_errors=True)

@@ -86,7 +86,8 @@ class TextSamples:
 
 def gather(sources: Sequence[Samples], source: Ints, numbers: Ints, keys: Keys, training: bool) -> Batch:
     """One batch of samples from several sources, or of none."""
-    parts = [sources[each].batch(numbers[source == each], keys[source == each], training) for each in np.unique(source)]
+    present: list[int] = np.unique(source).tolist()
+    parts = [sources[each].batch(numbers[source == each], keys[source == each], training) for each in present]
     if len(parts) == 1:
         return parts[0]
     joined = {field.name: [np.empty(0, dtype=np.int64)] for field in fields(Batch)}

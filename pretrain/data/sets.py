@@ -55,7 +55,10 @@ class TrainingData:
         """This rank's part of a step, counted from 0, as exactly `micro_batches` batches, which may be empty."""
         share = np.arange(rank * global_batch_size // size, (rank + 1) * global_batch_size // size)
         columns = (np.array_split(each, micro_batches) for each in self.locate(step * global_batch_size + share))
-        return [gather(self.sources, *micro_batch, training=True) for micro_batch in zip(*columns, strict=True)]
+        return [
+            gather(self.sources, source, numbers, keys, training=True)
+            for source, numbers, keys in zip(*columns, strict=True)
+        ]
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints, Keys]:
         """The source, the number in it, and the random key of the samples at these positions of the stream."""

@@ -201,4 +201,5 @@ def _rows(
     for problem, where in problems.items():
         if where.any():
             raise UserError(f"{path} has {problem}")
-    return np.column_stack([lengths, first_lengths, is_random, ids, places, labels])[lengths > 0]
+    rows: Ints = np.column_stack([lengths, first_lengths, is_random, ids, places, labels])[lengths > 0]
+    return rows

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pretrain.data.corpus import is_corpus
+from pretrain.data.corpus import MANIFEST, UNFINISHED, is_corpus
 from pretrain.data.streams import first_line, format_suffix
 from pretrain.errors import UserError
 
@@ -81,6 +81,11 @@ def _expand(path: Path, named: bool) -> Iterator[Path]:
             log.warning("Leaving out %s, which is %s", path, problem)
         else:
             yield path
+    elif (path / UNFINISHED).is_dir() and not (path / MANIFEST).exists():
+        if named:
+            raise UserError(f"`prepare` has not finished {path}: run it again")
+        # It may be the output of the `prepare` that is reading the folder around it.
+        log.warning("Leaving out %s, which `prepare` has not finished", path)
     elif is_corpus(path):
         yield path
     elif (path / "dataset_dict.json").is_file():
@@ -92,13 +97,15 @@ def _expand(path: Path, named: bool) -> Iterator[Path]:
         yield from (path / file["filename"] for file in json.loads((path / "state.json").read_bytes())["_data_files"])
     else:
         inner = [each for each in sorted(path.iterdir()) if not each.name.startswith((".", "__MACOSX"))]
-        prepared = [each for each in inner if is_corpus(each)]
+        prepared = [each for each in inner if each.is_dir() and is_corpus(each)]
+        rest = [each for each in inner if not (each in prepared or _is_ours(each) or _is_about_the_data(each))]
+        # Our own output may lie among the user's text, and must not come back as more of it.
+        chosen = set(rest or prepared * named)
         for each in inner:
-            # Our own output may lie among the user's text, and must not come back as more of it.
-            if (each in prepared and prepared != inner) or _is_ours(each) or _is_about_the_data(each):
-                log.info("Leaving out %s", each)
-            else:
+            if each in chosen:
                 yield from _expand(each, named=False)
+            else:
+                log.info("Leaving out %s", each)
 
 
 def _is_ours(path: Path) -> bool:

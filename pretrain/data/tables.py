@@ -37,7 +37,7 @@ def read_table(path: Path, columns: Sequence[str] = (), encoding: str = "utf-8",
     if suffix in _COLUMNAR:
         rows = _columnar_rows(path, wanted)
     elif suffix in _JSON:
-        rows = _json_rows(path, encoding)
+        rows = _json_rows(path, wanted, encoding)
     else:
         rows = _delimited_rows(path, wanted, encoding)
     head: list[Row] = []
@@ -90,7 +90,7 @@ def _columnar_rows(path: Path, wanted: list[str]) -> Iterator[Row]:
             raise UserError(f"cannot read {path}: {first_line(error)}") from None
 
 
-def _json_rows(path: Path, encoding: str) -> Iterator[Row]:
+def _json_rows(path: Path, wanted: list[str], encoding: str) -> Iterator[Row]:
     with open_text(path, encoding) as file:
         start = file.read(BLOCK).lstrip()
     with open_text(path, encoding) as file:
@@ -103,7 +103,8 @@ def _json_rows(path: Path, encoding: str) -> Iterator[Row]:
         for number, record in records:
             if record is not None and not isinstance(record, dict):
                 raise UserError(f'{path}, row {number} is not a JSON object such as {{"text": "..."}}')
-            yield {column_key(name): value for name, value in (record or {}).items()}
+            record = record or {}
+            yield dict(zip(_keys(path, record, wanted), record.values(), strict=True))
 
 
 def _parse(path: Path, line: int, text: str) -> Any:
@@ -123,12 +124,13 @@ def _delimited_rows(path: Path, wanted: list[str], encoding: str) -> Iterator[Ro
         reader = _reader(chain(head[skipped:], file), separator, quoted)
         line = skipped + 1
         try:
-            keys = _keys(path, next(reader, []), wanted)
+            keys = _keys(path, header := next(reader, []), wanted)
             line = skipped + reader.line_num + 1
             for cells in reader:
                 if any(cell.strip() for cell in cells[len(keys) :]):
                     raise csv.Error(f"{len(cells)} cells under a header of {len(keys)}")
-                if any(cell.strip() for cell in cells) or len(cells) == len(keys):
+                # Files joined end to end repeat their header.
+                if cells != header and (len(cells) == len(keys) or any(cell.strip() for cell in cells)):
                     yield dict(zip(keys, chain(cells, [""] * len(keys)), strict=False))
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
@@ -153,7 +155,12 @@ def _find_header(lines: list[str], wanted: list[str]) -> tuple[int, str]:
         for separator in _SEPARATORS
     ]
     if named := [split for split in splits if wanted and set(split[2]) >= set(wanted)]:
-        return named[0][:2]
+        number, separator, cells = named[0]
+        # In a table with no such column, "text" may be a value, as under a column "type". Then other rows have it too.
+        column = cells.index(wanted[0])
+        echoes = (other[2] != cells and other[2][column : column + 1] == wanted[:1] for other in named)
+        if number == splits[0][0] or not any(echoes):
+            return number, separator
 
     def fit(split: tuple[int, str, list[str]]) -> tuple[bool, int]:
         number, separator, cells = split

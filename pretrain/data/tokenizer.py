@@ -21,6 +21,7 @@ INSIDE_WORD, WORD, SENTENCE = 0, 1, 2
 
 _STOPS = ".!?…。！？｡؟۔।॥።։"
 _CLOSERS = "\"')]”’»」』）"
+_ABBREVIATIONS = ("mr", "mrs", "ms", "dr", "prof", "st", "vs", "fig", "al", "e", "g")
 _IDEOGRAPH = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
 
 
@@ -107,7 +108,7 @@ class Tokenizer:
 
     def word_starts(self, ids: Ints) -> Flags:
         """Whether each token of running text begins a word."""
-        begins, finishes, _, _ = self._traits
+        begins, finishes = self._traits[:2]
         starts: Flags = begins[ids]
         starts[1:] |= finishes[ids[:-1]]
         return starts
@@ -117,17 +118,18 @@ class Tokenizer:
 
         Sentences are found from punctuation, not from lines, so hard-wrapped prose is not cut at its margin.
         """
-        _, _, stop_table, closer_table = self._traits
-        starts, stops, closers = self.word_starts(ids), stop_table[ids], closer_table[ids]
+        ids = ids.astype(np.intp, copy=False)
+        starts, (stops, closers, abbreviations) = self.word_starts(ids), self._traits[2:].take(ids, axis=1)
         ended = np.zeros(len(ids), dtype=bool)
         ended[1:] = stops[:-1]
+        ended[2:] &= ~abbreviations[:-2]
         ended[2:] |= stops[:-2] & closers[1:-1]
         kinds: NDArray[np.uint8] = starts.astype(np.uint8) + (starts & ended & ~stops & ~closers)
         return kinds
 
     @cached_property
     def _traits(self) -> Flags:
-        """[4, vocab]: always begins a word, always finishes one, ends a sentence, closes a quotation."""
+        """[5, vocab]: always begins a word, always finishes one, is a stop, closes a quotation, is an abbreviation."""
         model, ids = self._backend.model, range(self.vocab_size)
         if isinstance(model, tokenizers.models.WordPiece):
             texts = [self.token(each) for each in ids]
@@ -141,7 +143,8 @@ class Tokenizer:
             begins = [self.token(each)[:1] in "Ġ▁ " or _stands_alone(texts[each][:1]) for each in ids]
         stops = [text.rstrip(_CLOSERS).endswith(tuple(_STOPS)) for text in texts]
         closers = [bool(text) and not text.strip(_CLOSERS) for text in texts]
-        traits = np.array([begins, finishes, stops, closers], dtype=bool)
+        abbreviations = [first and text.lower() in _ABBREVIATIONS for first, text in zip(begins, texts, strict=True)]
+        traits = np.array([begins, finishes, stops, closers, abbreviations], dtype=bool)
         traits[:2, [each for each in self.special_ids if each != self.unk_id]] = True
         return traits
 

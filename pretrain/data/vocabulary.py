@@ -6,6 +6,7 @@ import math
 import string
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 import tokenizers
@@ -28,11 +29,11 @@ _LONGEST_WORD = 100  # WordPiece calls a longer word unknown
 
 def train_tokenizer(files: Sequence[File], settings: CorpusSettings) -> Tokenizer:
     # Accents stay: stripping them also strips the vowels of Hindi and Thai and the voicing marks of Japanese.
-    options = {"lowercase": not settings.cased, "strip_accents": False}
+    pipeline = partial(word_piece, lowercase=not settings.cased, strip_accents=False)
     specials = list(BERT_ROLES.values())
     sample = _sample(files, settings)
     is_large = len(sample) == _SAMPLE
-    words = _count_words(sample, word_piece(specials, **options))
+    words = _count_words(sample, pipeline(specials))
     letters = _letters(words)
     size = settings.vocab_size or _BERT_SIZE
     if not settings.vocab_size and not is_large:
@@ -53,7 +54,7 @@ def train_tokenizer(files: Sequence[File], settings: CorpusSettings) -> Tokenize
     vocabulary = learner.get_vocab()
     if settings.vocab_size and len(vocabulary) < size:
         log.warning("The text yields only %d tokens, fewer than --vocab-size %d", len(vocabulary), size)
-    return Tokenizer(word_piece(sorted(vocabulary, key=vocabulary.__getitem__), **options), BERT_ROLES)
+    return Tokenizer(pipeline(sorted(vocabulary, key=vocabulary.__getitem__)), BERT_ROLES)
 
 
 def _sample(files: Sequence[File], settings: CorpusSettings) -> list[str]:
