@@ -1,4 +1,4 @@
-"""Fused CPU kernels in C, compiled for this machine on first use and cached. Without a compiler, torch does the work."""
+"""Fused CPU kernels in C, compiled for this machine on first use. Without a compiler, torch does the work."""
 
 from pretrain.kernels.library import Kernels, load
 

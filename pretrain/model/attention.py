@@ -30,7 +30,7 @@ def bucketed(q: Tensor, k: Tensor, v: Tensor, layout: Layout, rate: float) -> Te
     """SDPA on groups of sequences of similar length."""
 
     def padded(x: Tensor, rows: Tensor) -> Tensor:
-        return x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
+        return x.index_select(0, rows.flatten()).view(*rows.shape, *x.shape[1:]).transpose(1, 2)
 
     buckets, places = layout.buckets
     outs = []

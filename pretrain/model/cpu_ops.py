@@ -25,7 +25,7 @@ class CpuOps(Ops):
         return f"fused CPU kernels with variable-length attention and {products} matrix products"
 
     def embed(self, ids: Tensor, table: nn.Embedding) -> Tensor:
-        out: Tensor = _Embed.apply(self, ids, table.weight)
+        out: Tensor = _run(_Embed, self, ids, table.weight)
         return out
 
     def linear(self, x: Tensor, layer: nn.Linear) -> Tensor:
@@ -33,22 +33,22 @@ class CpuOps(Ops):
 
     def linears(self, x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
         parameters = [parameter for layer in layers for parameter in (layer.weight, layer.bias)]
-        return tuple(_Linears.apply(self, False, x.contiguous(), *parameters))
+        return tuple(_run(_Linears, self, False, x.contiguous(), *parameters))
 
     def linear_gelu(self, x: Tensor, layer: nn.Linear) -> Tensor:
-        out: Tensor = _Linears.apply(self, True, x.contiguous(), layer.weight, layer.bias)[0]
+        out: Tensor = _run(_Linears, self, True, x.contiguous(), layer.weight, layer.bias)[0]
         return out
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        out: Tensor = _Dropout.apply(self, x.contiguous(), float(rate)) if rate else x
+        out: Tensor = _run(_Dropout, self, x.contiguous(), float(rate)) if rate else x
         return out
 
     def norm(self, x: Tensor, norm: nn.LayerNorm, residual: Tensor | None = None, rate: float = 0.0) -> Tensor:
-        out: Tensor = _Norm.apply(self, x.contiguous(), residual, norm.weight, norm.bias, float(norm.eps), float(rate))
+        out: Tensor = _run(_Norm, self, x.contiguous(), residual, norm.weight, norm.bias, float(norm.eps), float(rate))
         return out
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, heads: int, rate: float) -> Tensor:
-        out: Tensor = _Attention.apply(self, q, k, v, layout, heads, float(rate))
+        out: Tensor = _run(_Attention, self, q, k, v, layout, heads, float(rate))
         return out
 
     def word_loss(
@@ -72,6 +72,10 @@ class CpuOps(Ops):
         return self.kernels.matmul(features, weight.t(), self.dtype, bias)
 
 
+def _run(function: Any, *arguments: Any) -> Any:
+    return function.apply(*arguments)
+
+
 def _seed(rate: float) -> int:
     return int(torch.randint(2**62, ())) if rate else 0
 
@@ -87,7 +91,7 @@ class _Embed(Function):
         return table.index_select(0, ids)
 
     @staticmethod
-    def backward(ctx: Any, d: Tensor) -> tuple[None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d: Tensor) -> tuple[None, ...]:
         ctx.ops.kernels.call("add_rows", gradient_of(ctx.table), d.contiguous(), ctx.ids, *d.shape)
         return None, None, None
 
@@ -124,7 +128,7 @@ class _Dropout(Function):
         return _Dropout.drop(ctx, x)
 
     @staticmethod
-    def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:
         return None, _Dropout.drop(ctx, d.contiguous()), None
 
     @staticmethod
@@ -145,7 +149,7 @@ class _Norm(Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:
         unit, spread = ctx.saved_tensors
         d_sum = torch.empty_like(unit)
         d_x = torch.empty_like(unit) if ctx.noise[0] else d_sum
@@ -170,7 +174,7 @@ class _Attention(Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         gradients = [torch.empty_like(x) for x in saved[2:]]
         ctx.ops.kernels.call("attention_backward", *gradients, d.contiguous(), *saved, *ctx.rest)

@@ -1,12 +1,13 @@
 """To and from `transformers` folders."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from pretrain.errors import UserError
 from pretrain.model.bert import Bert
@@ -29,16 +30,22 @@ def stock_name(name: str, config: ModelConfig) -> str:
 
 
 def save_stock(model: Bert, folder: Path) -> None:
+    write_stock(folder, model.config, {name: tensor.cpu() for name, tensor in model.state_dict().items()})
+
+
+def write_stock(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:
     """Write config.json and model.safetensors, without importing `transformers`."""
-    config = model.config
-    values = {
-        "architectures": [_CLASSES[config.model_type]],
-        **config.model_dump(exclude_none=True),
-        "dtype": "float32",
-    }
-    (folder / "config.json").write_text(json.dumps(values, indent=2) + "\n")
-    weights = {stock_name(name, config): tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    values = {"architectures": [_CLASSES[config.model_type]], **config.model_dump(exclude_none=True)}
+    (folder / "config.json").write_text(json.dumps(values | {"dtype": "float32"}, indent=2) + "\n")
+    renamed = {stock_name(name, config): tensor for name, tensor in weights.items()}
+    save_file(renamed, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def read_weights(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
+    """What `write_stock` wrote, under our names."""
+    stored = load_file(folder / "model.safetensors")
+    with torch.device("meta"):
+        return {name: stored[stock_name(name, config)] for name in Bert(config).state_dict()}
 
 
 def read_stock_config(source: str) -> ModelConfig:
@@ -55,7 +62,7 @@ def read_stock_config(source: str) -> ModelConfig:
 
 
 def load_stock(model: Bert, source: str) -> list[str]:
-    """Copy in a stock model's weights. Returns the names of the heads' weights that it lacks, which stay as they are."""
+    """Copy in a stock model's weights. Returns the names of the heads' weights that it lacks, which are left alone."""
     with _reading(source):
         import transformers
 

@@ -5,13 +5,15 @@ import re
 import socket
 import subprocess
 import time
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
+from torch._C._distributed_c10d import TCPStore
 
 from pretrain.errors import UserError
 from pretrain.parallel.group import Group
@@ -33,7 +35,7 @@ def listen(single_node: bool, port: int) -> socket.socket:
 def start(host: str, port: int, listener: socket.socket | None, rank: int, size: int) -> None:
     try:
         descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(host, port, size, rank == 0, _RENDEZVOUS, master_listen_fd=descriptor)
+        store = TCPStore(host, port, size, rank == 0, _RENDEZVOUS, master_listen_fd=descriptor)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     except dist.DistError as error:
         raise UserError(
@@ -66,7 +68,6 @@ class TorchGroup(Group):
         node = os.environ.get("SLURM_NODEID") if launcher.name == "srun" else None
         nodes = self.gather([self.hosts[self.rank], node])
         self.local_rank, self.local_size = nodes[: self.rank].count(nodes[self.rank]), nodes.count(nodes[self.rank])
-        self.backend = "gloo"
 
     def transport(self, device: torch.device) -> Transport:
         return TorchTransport(self, device)
@@ -89,16 +90,14 @@ class TorchGroup(Group):
         stop()
 
     def _gather(self, message: bytes) -> list[bytes]:
-        lengths = [int(n) for n in self._sum([len(message) * (rank == self.rank) for rank in range(self.size)])]
+        lengths = self.table([len(message)]).astype(int).flatten().tolist()
         mine = torch.frombuffer(bytearray(message.ljust(max(lengths))), dtype=torch.uint8)
         rows = [torch.empty_like(mine) for _ in lengths]
         dist.all_gather(rows, mine, group=self._control)
         return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
 
-    def _sum(self, numbers: Sequence[float]) -> list[float]:
-        values = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(values, group=self._control)
-        return values.tolist()
+    def _sum(self, values: NDArray[np.float64]) -> None:
+        dist.all_reduce(torch.from_numpy(values), group=self._control)
 
 
 class TorchTransport(Transport):
@@ -106,8 +105,8 @@ class TorchTransport(Transport):
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group = group
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        self._ranks = dist.new_group(backend=backend, timeout=_PATIENCE)
+        self.name = "nccl" if device.type == "cuda" else "gloo"
+        self._ranks = dist.new_group(backend=self.name, timeout=_PATIENCE)
 
     def all_reduce(self, tensor: Tensor) -> Wait:
         return self._waiter(dist.all_reduce(tensor, group=self._ranks, async_op=True))

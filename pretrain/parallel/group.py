@@ -3,11 +3,14 @@
 import json
 import os
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
+import numpy as np
 import psutil
+from numpy.typing import NDArray
 
 from pretrain.errors import UserError
 
@@ -29,8 +32,8 @@ class Group:
         self.rank, self.size, self.local_rank, self.local_size = rank, size, local_rank, local_size
         self.collectives = 0  # how many this rank has entered: the rank that stalls a job has the fewest
         self.waiting = False
+        self.seconds_waited = 0.0
         self.crowded = True  # more ranks than cores, so a rank that waits must give its core away
-        self.backend = "none"
 
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
         host = socket.gethostname()
@@ -50,7 +53,17 @@ class Group:
     def sum(self, numbers: Sequence[float]) -> list[float]:
         """Element-wise sums in float64. They travel between hosts, so no GPU waits for them."""
         with self.collective():
-            return self._sum(numbers)
+            values = np.array(numbers, np.float64)
+            self._sum(values)
+            return [float(value) for value in values]
+
+    def table(self, numbers: Sequence[float]) -> NDArray[np.float64]:
+        """[ranks, numbers]: every rank's, on every rank."""
+        with self.collective():
+            rows = np.zeros((self.size, len(numbers)))
+            rows[self.rank] = numbers
+            self._sum(rows)
+            return rows
 
     def barrier(self) -> None:
         self.sum([0])
@@ -78,11 +91,12 @@ class Group:
     def collective(self) -> Iterator[None]:
         """Marks time spent on other ranks, for whoever watches this one."""
         self.collectives += 1
-        self.waiting = True
+        self.waiting, started = True, time.perf_counter()
         try:
             yield
         finally:
             self.waiting = False
+            self.seconds_waited += time.perf_counter() - started
 
     def transport(self, device: "torch.device") -> "Transport":
         """The carrier of large tensors that live on `device`."""
@@ -104,5 +118,5 @@ class Group:
     def _gather(self, message: bytes) -> list[bytes]:
         return [message]
 
-    def _sum(self, numbers: Sequence[float]) -> list[float]:
-        return [float(number) for number in numbers]
+    def _sum(self, values: NDArray[np.float64]) -> None:
+        """In place."""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,3 +67,11 @@ def keep_to_loopback() -> None:
         os.environ.setdefault(name, loopback)
     os.environ.setdefault("UCX_TLS", "self,sm")
     os.environ.setdefault("OMPI_MCA_btl", "^tcp")
+
+
+def report_alone(message: str) -> None:
+    """Print once for a job whose ranks cannot talk. The first rank to exit ends the rest, so the others linger."""
+    if detect().rank:
+        time.sleep(3)
+    else:
+        print(message, file=sys.stderr, flush=True)

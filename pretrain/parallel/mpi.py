@@ -5,10 +5,10 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pretrain.errors import UserError
 from pretrain.parallel.group import Group
@@ -44,7 +44,6 @@ class MpiGroup(Group):
         self.world, self._failures = world.Dup(), world.Dup()
         node = world.Split_type(self.mpi.COMM_TYPE_SHARED, key=world.rank)
         super().__init__(world.rank, world.size, node.rank, node.size)
-        self.backend = "mpi"
         # Without this, an exception leaves the rank waiting in MPI_Finalize and the others waiting for the rank.
         self._previous_hook, sys.excepthook = sys.excepthook, self._abort_on_exception
 
@@ -100,7 +99,5 @@ class MpiGroup(Group):
         self.wait(self.world.Iallgatherv(message, [joined, lengths.tolist()]))
         return [bytes(joined[end - length : end]) for length, end in zip(lengths, lengths.cumsum(), strict=True)]
 
-    def _sum(self, numbers: Sequence[float]) -> list[float]:
-        values = np.array(numbers, np.float64)
+    def _sum(self, values: NDArray[np.float64]) -> None:
         self.wait(self.world.Iallreduce(self.mpi.IN_PLACE, values))
-        return [float(value) for value in values]

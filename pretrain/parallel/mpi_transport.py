@@ -11,6 +11,8 @@ from pretrain.parallel.transport import Transport, Wait, done
 
 
 class MpiTransport(Transport):
+    name = "MPI"
+
     def __init__(self, group: MpiGroup) -> None:
         self._group = group
 

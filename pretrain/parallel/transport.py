@@ -14,6 +14,7 @@ def done() -> None:
 class Transport:
     """One rank has nobody to talk to. Rank r's part of a tensor is the r-th of `size` equal slices."""
 
+    name = "nothing"
     overlaps = False  # whether a reduction can proceed while the backward pass computes
 
     def all_reduce(self, tensor: Tensor) -> Wait:

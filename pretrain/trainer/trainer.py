@@ -93,6 +93,16 @@ class Trainer:
         self._start_step()
         for bucket in self.buffers.buckets:
             self.buffers.transport.broadcast(self.buffers.values[bucket])
+        for tensor in (*(p for p in model.parameters() if not p.requires_grad), *model.buffers()):
+            if self.size > 1 and tensor.is_contiguous() and tensor.device == self.buffers.values.device:
+                self.buffers.transport.broadcast(tensor.detach().view(-1))
+
+    def _start_step(self) -> None:
+        self._losses.zero_()
+        self._scale: float | None = None
+        self._own_scale = True
+        self._micro_batches = self._filled = 0
+        self._reduced = False
 
     def step(
         self, micro_batches: Sequence[Any], *, learning_rate: float | None = None, loss_scale: float | None = None
@@ -197,13 +207,6 @@ class Trainer:
         self.steps, self.updates, self._skipped_in_a_row = state["steps"], state["updates"], state["skipped_in_a_row"]
         self.buffers.gradients.zero_()
         self._start_step()
-
-    def _start_step(self) -> None:
-        self._losses.zero_()
-        self._scale: float | None = None
-        self._own_scale = True
-        self._micro_batches = self._filled = 0
-        self._reduced = False
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:

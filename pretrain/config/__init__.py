@@ -1,0 +1,1 @@
+"""Typed settings, their validation, and the shipped recipes."""

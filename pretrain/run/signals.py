@@ -1,0 +1,44 @@
+"""SIGUSR1, SIGTERM and Ctrl-C."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any, Self
+
+INTERRUPTED = 75  # EX_TEMPFAIL: run it again
+_SIGNALS = [getattr(signal, name) for name in ("SIGUSR1", "SIGTERM", "SIGINT") if hasattr(signal, name)]
+
+
+def leave_at_once() -> None:
+    """Before training starts there is nothing to save: tokenizing resumes by itself."""
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: os._exit(INTERRUPTED))
+
+
+class Signals:
+    """While entered, a signal is only noted, so that the ranks can agree on a step to save."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._first_interrupt = float("inf")
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # Launchers repeat a signal, and a late copy must not cut short a job that is leaving already.
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_IGN if self.received else handler)
+
+    def _note(self, number: int, _frame: FrameType | None) -> None:
+        self.received = number
+        if number == signal.SIGINT:
+            # A second Ctrl-C does not wait. One press can arrive twice, from the terminal and from the launcher.
+            self._first_interrupt = min(self._first_interrupt, time.monotonic())
+            if time.monotonic() - self._first_interrupt > 1:
+                os._exit(INTERRUPTED)

@@ -1,0 +1,92 @@
+"""Ends a job in which a rank has stalled, and names the rank.
+
+The usual channel between ranks is the very thing that is stuck, so each rank's watchdog reports through a file.
+"""
+
+import contextlib
+import faulthandler
+import json
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from pretrain.files import write_json
+from pretrain.parallel import Group
+
+_ROLL_CALL_SECONDS = 5.0
+
+
+class Watchdog:
+    def __init__(self, group: Group, folder: Path, timeout: float, on_stall: Callable[[str], None]) -> None:
+        self._group, self._folder, self._timeout, self._on_stall = group, folder, timeout, on_stall
+        self._beats = 0
+        self._finished = threading.Event()
+
+    def __enter__(self) -> Self:
+        self._group.on_root(lambda: shutil.rmtree(self._folder, ignore_errors=True))
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finished.set()
+
+    def beat(self) -> None:
+        """Progress that involves no other rank. Every collective counts by itself."""
+        self._beats += 1
+
+    def _progress(self) -> tuple[int, int]:
+        return self._beats, self._group.collectives
+
+    def _watch(self) -> None:
+        # Counting ticks, not reading a clock, so that a job which the scheduler suspends is not taken for stalled.
+        tick, seen, idle = min(0.5, self._timeout / 4), self._progress(), 0.0
+        while not self._finished.wait(tick):
+            idle, seen = (idle + tick if seen == self._progress() else 0), self._progress()
+            if idle >= self._timeout:
+                self._roll_call(seen)
+                idle = 0
+
+    def _roll_call(self, seen: tuple[int, int]) -> None:
+        group, mine = self._group, self._folder / f"rank-{self._group.rank}.json"
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(exist_ok=True)
+            write_json(mine, {"collectives": group.collectives, "waiting": group.waiting})
+            with mine.with_suffix(".txt").open("w") as stacks:
+                faulthandler.dump_traceback(stacks)
+        if self._finished.wait(_ROLL_CALL_SECONDS) or seen != self._progress():
+            mine.unlink(missing_ok=True)
+            return
+        reports = {}
+        for rank in range(group.size):
+            with contextlib.suppress(OSError):
+                reports[rank] = json.loads((self._folder / f"rank-{rank}.json").read_bytes())
+        if group.rank == min(reports, default=group.rank):
+            message = (
+                f"no progress for {self._timeout:g} s (--stall-timeout): {blame(reports, group.hosts)}; "
+                f"the ranks' stacks are in {self._folder}"
+            )
+            print(f"pretrain: error: {message}", file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):
+                self._on_stall(message)
+            time.sleep(0.2)  # for the launcher to forward the line
+        else:
+            time.sleep(_ROLL_CALL_SECONDS)
+        os._exit(1)
+
+
+def blame(reports: dict[int, Any], hosts: list[str]) -> str:
+    """A rank that sent no report is dead, frozen or still at work. Failing that, the others wait for the one behind."""
+    suspects, what = [rank for rank in range(len(hosts)) if rank not in reports], "not answering"
+    if not suspects:
+        places = {rank: (report["collectives"], not report["waiting"]) for rank, report in reports.items()}
+        fewest = min(count for count, _ in places.values())
+        suspects, what = [rank for rank, place in places.items() if place == (fewest, True)], "stuck"
+    if not suspects or len(suspects) == len(hosts) > 1:
+        return "all ranks stand at the same place, which points to the network or the devices"
+    named = ", ".join(f"rank {rank} on {hosts[rank]}" for rank in suspects[:8])
+    return f"{named}{' and others' * (len(suspects) > 8)} {'is' if len(suspects) == 1 else 'are'} {what}"
