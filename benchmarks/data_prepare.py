@@ -43,19 +43,20 @@ def speed(scratch: Path, paths: list[Path], tokenizer: str, megabytes: int) -> N
     text = "\n\n".join(path.read_text("utf-8") for path in paths) + "\n\n"
     text *= max(round(megabytes * 1e6 / len(text)), 1)
     (scratch / "text.txt").write_text(text, "utf-8")
-    wall, _, _ = prepare(scratch / "out", "--data", scratch / "text.txt", "--tokenizer", tokenizer)
+    wall, cpu, _ = prepare(scratch / "out", "--data", scratch / "text.txt", "--tokenizer", tokenizer)
     tokens = json.loads((scratch / "out" / "manifest.json").read_text())["tokens"]
     print(f"{len(text) / 1e6:.0f} MB, {tokens:,} tokens")
-    print(f"prepare, with start-up  {tokens / wall / 1e6:.2f}M tokens/s")
+    print(f"prepare, with start-up  {tokens / wall / 1e6:.2f}M tokens/s, {cpu:.1f} CPU s")
 
     bare = tokenizers.Tokenizer.from_file(str(scratch / "out" / "tokenizer" / "tokenizer.json"))
     documents = [" ".join(each.split()) for each in re.split(r"\n\s*\n", text)]
     for encode in (bare.encode_batch, bare.encode_batch_fast):
-        started = time.perf_counter()
+        started, used = time.perf_counter(), time.process_time()
         for start in range(0, len(documents), 1000):
             encode(documents[start : start + 1000], add_special_tokens=False)
-        seconds = time.perf_counter() - started
-        print(f"{encode.__name__:<24}{tokens / seconds / 1e6:.2f}M tokens/s; prepare reaches {seconds / wall:.0%}")
+        seconds, used = time.perf_counter() - started, time.process_time() - used
+        print(f"{encode.__name__:<24}{tokens / seconds / 1e6:.2f}M tokens/s, {used:.1f} CPU s", end="; ")
+        print(f"prepare has {seconds / wall:.0%} of its speed by the clock, {used / cpu:.0%} by CPU time")
 
 
 def write_text(path: Path, megabytes: int, breaks: bool) -> None:

@@ -2,10 +2,12 @@
 
 import json
 import math
+import mmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import xxhash
 from numpy.typing import DTypeLike, NDArray
 
@@ -80,11 +82,16 @@ def find(values: Keys, ascending: Keys) -> tuple[Flags, Ints]:
     return ascending[places] == values, places
 
 
-def mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
+def mapped(path: Path, dtype: DTypeLike, at_random: bool = False) -> NDArray[Any]:
     """A file as a read-only array whose pages all processes of a node share."""
     if not path.stat().st_size:
         return np.empty(0, dtype=dtype)
-    return np.asarray(np.memmap(path, dtype=dtype, mode="r"))
+    with path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    # Reading ahead soon brings a small file into memory. In a huge one it only multiplies the traffic.
+    if at_random and len(pages) > psutil.virtual_memory().total / 4:
+        pages.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(pages, dtype=dtype)
 
 
 def digest(value: Any) -> str:

@@ -22,6 +22,7 @@ from pretrain.data.arrays import digest
 from pretrain.data.corpus import VERSION, Chunk, Corpus, token_dtype, write_documents, write_manifest
 from pretrain.data.documents import Fragment, in_batches, in_groups, read_fragments
 from pretrain.data.duplicates import first_copies
+from pretrain.data.encode import encode
 from pretrain.data.sources import File
 from pretrain.data.store import build_once, work_folder
 from pretrain.data.tokenizer import Tokenizer
@@ -32,7 +33,6 @@ from pretrain.parallel import Group
 log = logging.getLogger(__name__)
 
 CHUNK = 1 << 22  # characters
-_BATCH = 1 << 19  # characters in one call of the tokenizer, which needs about 40 bytes for each
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples cover [0, 1) evenly, however few are taken
 
 
@@ -112,8 +112,7 @@ def _tokenize_share(
 
 
 def _write_chunk(path: Path, fragments: list[Fragment], tokenizer: Tokenizer) -> None:
-    batches = [tokenizer.encode_flat([text for text, _ in batch]) for batch in in_batches(fragments, _BATCH)]
-    ids, lengths = (np.concatenate(arrays) for arrays in zip(*batches, strict=True))
+    ids, lengths = encode([text for text, _ in fragments], tokenizer)
     ends = np.cumsum(lengths)[np.array([ends for _, ends in fragments])]
     temporary = path.with_name(f"{uuid.uuid4().hex}.tmp")
     temporary.write_bytes(safetensors.numpy.save({"ids": ids.astype(token_dtype(tokenizer.vocab_size)), "ends": ends}))

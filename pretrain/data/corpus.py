@@ -36,7 +36,7 @@ class Corpus:
         self.manifest = read_record(folder / MANIFEST, VERSION)
         check_sizes(folder, self.manifest["sizes"])
         self.fingerprint: str = self.manifest["fingerprint"]
-        self.tokens = mapped(folder / "tokens.bin", self.manifest["dtype"])
+        self.tokens = mapped(folder / "tokens.bin", self.manifest["dtype"], at_random=True)
         self.offsets: Ints = mapped(folder / "documents.bin", "<i8")
         self.hashes: Keys = mapped(folder / "hashes.bin", "<u8")
         self.counts: Ints = mapped(folder / "counts.bin", "<i8")

@@ -27,8 +27,8 @@ class Index:
     def __init__(self, folder: Path) -> None:
         record = read_record(folder / "index.json", VERSION)
         check_sizes(folder, record["sizes"])
-        self._pieces = mapped(folder / "pieces.bin", "<i8")
-        self._samples = mapped(folder / "samples.bin", "<i8")
+        self._pieces = mapped(folder / "pieces.bin", "<i8", at_random=True)
+        self._samples = mapped(folder / "samples.bin", "<i8", at_random=True)
         self._ends = mapped(folder / "ends.bin", "<i8")
 
     def __len__(self) -> int:

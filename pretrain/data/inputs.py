@@ -42,7 +42,7 @@ def cache_folder(settings: CorpusSettings, group: Group) -> Path:
 def find_tokenizer(files: Sequence[File], settings: CorpusSettings, cache: Path, group: Group) -> Tokenizer:
     """Collective. The tokenizer that the settings name, else that of a prepared folder, else one trained on `files`."""
     # `tokenizers` reads this when it first works, and would otherwise start a thread for every core in every rank.
-    os.environ.setdefault("RAYON_NUM_THREADS", str(group.threads))
+    os.environ.setdefault("RAYON_NUM_THREADS", str(max(group.threads, group.cores // group.local_size)))
 
     def choose() -> str:
         prepared = [Corpus(Path(file.path)).folder / "tokenizer" for file in files if file.is_prepared]

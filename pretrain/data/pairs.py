@@ -10,6 +10,7 @@ from pretrain.data.index import Index
 from pretrain.data.tokenizer import WORD, Tokenizer
 
 _ATTEMPTS = 6  # at finding a partner in another document
+_ELSEWHERE = 2  # the score of such a partner; a distant one in the same document has 1
 _SPLIT, _COIN, _TURN, _PARTNER, _PARTNER_SPLIT = range(5)  # the random streams of a piece
 
 
@@ -81,15 +82,21 @@ class Pairer:
 
     def _partners(self, positions: Ints, keys: Keys) -> tuple[Ints, Ints, Flags]:
         """Random pieces of other documents or, failing that, from far away in the same one."""
+        # The first try nearly always serves, and every other may cost a read from the disk.
+        starts, lengths, scores = self._best_partners(positions, keys, 1)
+        if len(again := np.flatnonzero(scores < _ELSEWHERE)):
+            starts[again], lengths[again], scores[again] = self._best_partners(positions[again], keys[again], _ATTEMPTS)
+        return starts, lengths, scores > 0
+
+    def _best_partners(self, positions: Ints, keys: Keys, attempts: int) -> tuple[Ints, Ints, Ints]:
         offsets = self.corpus.offsets
         document = np.searchsorted(offsets, positions, side="right")[:, None]
-        candidates = below(draw(keys[:, None], np.arange(_ATTEMPTS)), len(self.index))  # [pieces, attempts]
+        candidates = below(draw(keys[:, None], np.arange(attempts)), len(self.index))  # [pieces, attempts]
         starts, lengths = self.index.longest_piece(candidates)
         elsewhere = (starts < offsets[document - 1]) | (starts >= offsets[document])
-        far = np.abs(starts - positions[:, None]) > 2 * self.max_length
-        scores = np.where(elsewhere, 2, far)
+        scores = np.where(elsewhere, _ELSEWHERE, np.abs(starts - positions[:, None]) > 2 * self.max_length)
         best = np.arange(len(positions)), scores.argmax(axis=1)
-        return starts[best], lengths[best], scores[best] > 0
+        return starts[best], lengths[best], scores[best]
 
     def _places(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
         """Every position of these pieces, and the kind of break before it: -1 at a piece's start."""

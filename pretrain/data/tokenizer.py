@@ -96,6 +96,16 @@ class Tokenizer:
         write_json(folder / "tokenizer_config.json", config)
 
     @cached_property
+    def splits_at_spaces(self) -> bool:
+        """Whether the ids of a text are surely those of its words, each tokenized alone."""
+        backend = self._backend
+        return (
+            isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer)
+            and isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
+            and not any(re.search(r"\s", token.content) for token in backend.get_added_tokens_decoder().values())
+        )
+
+    @cached_property
     def ordinary(self) -> Flags:
         """[vocab]: the tokens that may be targets or random replacements."""
         flags = np.ones(self.vocab_size, dtype=bool)

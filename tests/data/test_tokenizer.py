@@ -2,11 +2,14 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pretrain.config.data import CorpusSettings
-from pretrain.data import load_tokenizer, vocabulary
+from pretrain.data import Tokenizer, encode, load_tokenizer, vocabulary
 from pretrain.data.sources import built_in, find_files
 from pretrain.data.tokenizer import SENTENCE
+from pretrain.data.tokenizer_files import BERT_ROLES, word_piece
 from pretrain.data.vocabulary import train_tokenizer
 from pretrain.errors import UserError
 from tests.data.corpora import SPECIALS, UNK, ids_of, load, prepared, prose, write_documents, write_vocabulary
@@ -75,6 +78,17 @@ def test_a_large_corpus_is_sampled_from_end_to_end(tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "_SAMPLE", 20)
     tokenizer = train(tmp_path, ["early " * 20] * 500 + ["late " * 20] * 500)
     assert len(tokenizer.encode(["early late"])[0]) == 2
+
+
+@given(st.lists(st.text("aBcΣé\u0301中。#[] \t\u200b", max_size=30) | st.sampled_from(WORLD), min_size=1))
+def test_tokenizing_each_distinct_word_once_changes_no_id(texts):
+    words = [prefix + letter for letter in "abcσςe中。#[]" for prefix in ("", "##")]
+    tokenizer = Tokenizer(word_piece([*SPECIALS, *words, "ab", "##bc"], True, True), BERT_ROLES)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encode, "_WORTH_IT", 0)
+        patch.setattr(encode, "_BATCH", 40)
+        assert tokenizer.splits_at_spaces
+        assert all(map(np.array_equal, encode.encode(texts, tokenizer), tokenizer.encode_flat(texts)))
 
 
 def test_a_literal_special_token_stays_text(tmp_path):
