@@ -16,7 +16,7 @@ def connect() -> Group:
     if found.size == 1 and not adopted:
         return Group()
     if found.single_node and not adopted:
-        launcher.keep_to_loopback()
+        launcher.keep_torch_to_loopback()
     if found.control == "mpi" and not adopted:
         from pretrain.parallel.mpi import MpiGroup
 

@@ -1,6 +1,7 @@
 """Each rank's share of the hardware."""
 
 import ctypes
+import logging
 import os
 import platform
 
@@ -9,10 +10,13 @@ import torch
 from pretrain.errors import UserError
 from pretrain.parallel.group import Group
 
+log = logging.getLogger(__name__)
+
 
 def take_device(wanted: str, group: Group) -> torch.device:
     """This rank's GPU, or its share of the cores. `wanted` is auto, cpu or cuda."""
     torch.set_num_threads(_threads(group))
+    _warn_of_binding(group)
     visible = group.gather(0 if wanted == "cpu" else torch.cuda.device_count())
     if wanted != "cuda" and not any(visible):
         _keep_freed_memory()
@@ -39,6 +43,14 @@ def _threads(group: Group) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     by_torchrun = chosen == "1" and "TORCHELASTIC_RUN_ID" in os.environ  # its default, not the user's choice
     return max(1, int(chosen)) if chosen.isdigit() and not by_torchrun else group.threads
+
+
+def _warn_of_binding(group: Group) -> None:
+    """Unless told otherwise, Open MPI ties each of one or two ranks to a single core."""
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and hasattr(os, "sched_getaffinity"):
+        used, offered = group.cores * group.local_size, len(os.sched_getaffinity(os.getppid()))
+        if 2 * used <= offered:
+            log.warning("mpirun has bound the ranks to %d of %d cores: give it --bind-to none", used, offered)
 
 
 def _keep_freed_memory() -> None:

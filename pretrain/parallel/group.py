@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class RankLost(UserError):
+    """Another rank has gone, so no collective can follow."""
+
+
 class Group:
     """A job of one process. Subclasses give the same calls across processes.
 
@@ -37,10 +41,11 @@ class Group:
 
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
         host = socket.gethostname()
-        places = self.gather([host, sorted(allowed)])
-        sharers = sum(name == host and not allowed.isdisjoint(cpus) for name, cpus in places)
+        places = self.gather([host, sorted(allowed), os.getpid()])
+        sharers = sum(name == host and not allowed.isdisjoint(cpus) for name, cpus, _ in places)
         threads_per_core = max(1, (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1))
-        self.hosts: list[str] = [name for name, _ in places]
+        self.hosts: list[str] = [name for name, _, _ in places]
+        self.processes: list[tuple[str, int]] = [(name, pid) for name, _, pid in places]
         self.cores = len(allowed)
         self.threads = max(1, self.cores // threads_per_core // sharers)
         self.crowded = any(self.gather(sharers > self.cores))
@@ -72,6 +77,8 @@ class Group:
         """Run `work` on every rank and gather the results. Bad input on one rank is raised on all."""
         try:
             outcome: dict[str, Any] = {"result": work()}
+        except RankLost:
+            raise
         except (UserError, OSError) as error:
             if self.size == 1 and isinstance(error, UserError):
                 raise

@@ -1,10 +1,14 @@
 """Ranks that talk through MPI."""
 
+import contextlib
 import importlib
 import os
+import re
+import signal
 import socket
 import sys
 import time
+import warnings
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -12,7 +16,7 @@ from numpy.typing import NDArray
 
 from pretrain.errors import UserError
 from pretrain.parallel.group import Group
-from pretrain.parallel.launcher import Launcher
+from pretrain.parallel.launcher import MPICH, OPEN_MPI, Launcher, mpi_on_shared_memory
 
 if TYPE_CHECKING:
     import torch
@@ -25,22 +29,37 @@ _FIX = (
 )
 
 
-class MpiGroup(Group):
-    def __init__(self, launcher: Launcher) -> None:
-        if launcher.libmpi:
-            os.environ.setdefault("MPI4PY_LIBMPI", launcher.libmpi)
+def _start_mpi(launcher: Launcher) -> Any:
+    """The `mpi4py.MPI` module, started. A library that does not belong to the launcher is refused."""
+    if launcher.libmpi:
+        os.environ.setdefault("MPI4PY_LIBMPI", launcher.libmpi)
+    with mpi_on_shared_memory() if launcher.single_node else contextlib.nullcontext():
         try:
-            self.mpi: Any = importlib.import_module("mpi4py.MPI")
+            importlib.import_module("mpi4py").rc(initialize=False, finalize=True)
+            with warnings.catch_warnings(action="ignore"):  # its own guess at a mismatch, once for each rank
+                mpi = importlib.import_module("mpi4py.MPI")
         except (ImportError, RuntimeError) as error:
             reason = " ".join(str(error).split())
             raise UserError(f"cannot load an MPI library for {launcher.name} ({reason}): {_FIX}") from error
+        library = " ".join(re.split(r"[,\n\0]", mpi.Get_library_version())[0].split())
+        # Checked before MPI starts, which would end the process with an internal error.
+        foreign = library.startswith(
+            {OPEN_MPI: ("MPICH", "MVAPICH", "Intel"), MPICH: "Open MPI"}.get(launcher.name, ())
+        )
+        if not foreign and not mpi.Is_initialized():
+            mpi.Init_thread()
+    if foreign or mpi.COMM_WORLD.size != launcher.size:
+        raise UserError(
+            f"{launcher.name} started {launcher.size} ranks, but the MPI library ({library}) does not belong to it, "
+            f"so each would train alone as rank 0: {_FIX}"
+        )
+    return mpi
+
+
+class MpiGroup(Group):
+    def __init__(self, launcher: Launcher) -> None:
+        self.mpi = _start_mpi(launcher)
         world = self.mpi.COMM_WORLD
-        if world.size != launcher.size:
-            library = " ".join(self.mpi.Get_library_version().splitlines()[0].strip("\0").split())
-            raise UserError(
-                f"{launcher.name} started {launcher.size} ranks, but the MPI library ({library}) sees {world.size}, "
-                f"so each would train alone as rank 0: {_FIX}"
-            )
         self.world, self._failures = world.Dup(), world.Dup()
         node = world.Split_type(self.mpi.COMM_TYPE_SHARED, key=world.rank)
         super().__init__(world.rank, world.size, node.rank, node.size)
@@ -76,13 +95,13 @@ class MpiGroup(Group):
         return self.wait(self._failures.Ibarrier(), seconds)
 
     def abort(self, code: int) -> NoReturn:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        signal.alarm(10)  # in case MPI itself is what is stuck
         time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
         self.mpi.COMM_WORLD.Abort(code)
         os._exit(code)
 
     def close(self) -> None:
+        self.barrier()  # a launcher ends the other ranks as soon as one exits with a code
         if module := sys.modules.get("pretrain.parallel.distributed"):
             module.stop()
         self.mpi.Finalize()

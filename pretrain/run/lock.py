@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import socket
-import sys
 import threading
 import time
 import uuid
@@ -19,6 +18,7 @@ from typing import Any
 import psutil
 
 from pretrain.errors import UserError
+from pretrain.parallel.launcher import say
 
 log = logging.getLogger(__name__)
 
@@ -35,49 +35,73 @@ class Lock:
             "pid": os.getpid(),
             "pids": _pid_space(),
         }
+        self._made_folder = False
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="lock", daemon=True)
 
     def acquire(self) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        folder = self._path.parent
         try:
-            self._write("x")
-        except FileExistsError:
-            self._wait_for_proof_of_death()
-            self._write("w")
-            time.sleep(BEAT_SECONDS / 4)  # of two jobs that take over together, the last to write stays
-            if (holder := self._read()).get("token") != self._owner["token"]:
-                raise self._refusal(holder) from None
+            self._made_folder = not folder.is_dir()
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                self._write("x")
+            except FileExistsError:
+                self._take_over()
+        except OSError as error:
+            with contextlib.suppress(OSError):  # a full disk has room for the file's name only
+                if self._path.stat().st_size == 0:
+                    self._path.unlink()
+            raise UserError(f"cannot write in --output-dir {folder}: {error.strerror}") from error
         self._heart.start()
 
     def release(self) -> None:
-        if self._heart.is_alive():
-            self._released.set()
-            self._heart.join()
+        if not self._heart.is_alive():
+            return
+        self._released.set()
+        self._heart.join()
+        with contextlib.suppress(OSError):
             if self._read().get("token") == self._owner["token"]:
                 self._path.unlink()
-            with contextlib.suppress(OSError):  # a job that was refused leaves no empty folder behind
+            if self._made_folder:  # a job that was refused leaves no empty folder behind
                 self._path.parent.rmdir()
+
+    def _take_over(self) -> None:
+        self._wait_for_proof_of_death()
+        self._path.parent.mkdir(exist_ok=True)
+        self._write("w")
+        time.sleep(BEAT_SECONDS / 4)  # of two jobs that take over together, the last to write stays
+        if (holder := self._read()).get("token") != self._owner["token"]:
+            raise self._refusal(holder)
 
     def _wait_for_proof_of_death(self) -> None:
         holder, deadline = self._read(), time.monotonic() + DEAD_SECONDS
-        while time.monotonic() < deadline:
-            if not self._path.exists() or (holder.get("pids") == self._owner["pids"] and not _runs(holder["pid"])):
+        is_local = holder.get("pids") == self._owner["pids"]
+        if not is_local:
+            log.info("%s is locked: waiting up to %d s to see if that job lives", self._path.parent, DEAD_SECONDS)
+        while True:
+            state = _state(holder["pid"]) if is_local else None
+            if not self._path.exists() or state in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
                 return
-            time.sleep(BEAT_SECONDS / 10)
+            if state == psutil.STATUS_STOPPED:  # by Ctrl-Z or the scheduler, and may go on at any moment
+                raise self._refusal(holder)
             if (now := self._read()) and now != holder:
                 raise self._refusal(now)
-        log.info("Taking over %s from a job that has been silent for %d s", self._path.parent, DEAD_SECONDS)
+            if time.monotonic() > deadline:
+                return
+            time.sleep(BEAT_SECONDS / 10)
 
     def _beat(self) -> None:
+        last = time.monotonic()
         while not self._released.wait(BEAT_SECONDS):
-            holder = self._read()
-            if holder and holder.get("token") != self._owner["token"]:
-                # This job was frozen for long enough to seem dead. It must not write beside its successor.
-                print(f"pretrain: error: another job has taken over {self._path.parent}", file=sys.stderr, flush=True)
+            holder, seemed_dead = self._read(), time.monotonic() - last > DEAD_SECONDS
+            # A job that was frozen must not write beside its successor, or over what that has finished.
+            if holder.get("token") != self._owner["token"] and (holder or (seemed_dead and not self._path.exists())):
+                say(f"pretrain: error: another job has taken over {self._path.parent}")
                 os._exit(1)
             with contextlib.suppress(OSError):  # a full disk is for the checkpoint to report
                 self._write("r+" if holder else "w")
+            last = time.monotonic()
 
     def _write(self, mode: str) -> None:
         with self._path.open(mode) as file:
@@ -104,8 +128,11 @@ def _pid_space() -> str:
         return socket.gethostname()
 
 
-def _runs(pid: int) -> bool:
+def _state(pid: int) -> str:
     try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
+        os.kill(pid, 0)  # /proc may hide other users' processes, but this tells hidden from gone
+        return str(psutil.Process(pid).status())
+    except (ProcessLookupError, psutil.NoSuchProcess):
+        return str(psutil.STATUS_DEAD)
+    except (PermissionError, psutil.AccessDenied):
+        return str(psutil.STATUS_RUNNING)

@@ -4,6 +4,8 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Self
 
@@ -11,10 +13,25 @@ INTERRUPTED = 75  # EX_TEMPFAIL: run it again
 _SIGNALS = [getattr(signal, name) for name in ("SIGUSR1", "SIGTERM", "SIGINT") if hasattr(signal, name)]
 
 
-def leave_at_once() -> None:
-    """Before training starts there is nothing to save: tokenizing resumes by itself."""
+@dataclass(frozen=True)
+class _Leave:
+    action: Callable[[int], object]
+
+    def __call__(self, number: int, _frame: FrameType | None) -> None:
+        ignore()
+        self.action(number)
+
+
+def leave_at_once(action: Callable[[int], object] = lambda _: os._exit(INTERRUPTED)) -> None:
+    """Holds until training starts, as there is nothing to save before. `action` takes the signal's number."""
     for number in _SIGNALS:
-        signal.signal(number, lambda *_: os._exit(INTERRUPTED))
+        signal.signal(number, _Leave(action))
+
+
+def ignore() -> None:
+    """Launchers repeat a signal, and a late copy must not cut short a job that is leaving already."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 class Signals:
@@ -31,9 +48,8 @@ class Signals:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Launchers repeat a signal, and a late copy must not cut short a job that is leaving already.
         for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_IGN if self.received else handler)
+            signal.signal(number, signal.SIG_IGN if isinstance(handler, _Leave) else handler)
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         self.received = number

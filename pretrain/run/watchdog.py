@@ -6,19 +6,55 @@ The usual channel between ranks is the very thing that is stuck, so each rank's 
 import contextlib
 import faulthandler
 import json
-import os
 import shutil
-import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from pretrain.files import write_json
 from pretrain.parallel import Group
+from pretrain.parallel.launcher import say
 
 _ROLL_CALL_SECONDS = 5.0
+
+
+@contextlib.contextmanager
+def watch_start_up(group: Group, folder: Path, timeout: float) -> Iterator[None]:
+    """Collective. Tokenizing may take hours, so all that is asked of a rank here is that it is not dead or frozen.
+
+    Each rank rewrites a file, and watches that of the next rank.
+    """
+    finished, following = threading.Event(), (group.rank + 1) % group.size
+    mine, theirs = (folder / f".alive-{rank}" for rank in (group.rank, following))
+
+    def watch() -> None:
+        tick, seen, silent = timeout / 10, "", 0.0
+        while not finished.wait(tick):
+            try:
+                mine.write_text(str(time.time_ns()))
+                now = theirs.read_text() if theirs.exists() else ""
+            except OSError:  # the disk's fault, not the rank's
+                continue
+            silent, seen = (silent + tick if now == seen else 0), now
+            if silent >= timeout + _ROLL_CALL_SECONDS:
+                say(
+                    f"pretrain: error: rank {following} on {group.hosts[following]} has not answered for {timeout:g} s "
+                    f"(--stall-timeout): it is dead or frozen, or does not see {folder}"
+                )
+                group.abort(1)
+
+    thread = threading.Thread(target=watch, name="start-up watchdog", daemon=True)
+    thread.start()
+    try:
+        yield
+        group.barrier()
+    finally:
+        finished.set()
+        thread.join()
+        with contextlib.suppress(OSError):
+            mine.unlink()
 
 
 class Watchdog:
@@ -63,20 +99,19 @@ class Watchdog:
             return
         reports = {}
         for rank in range(group.size):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 reports[rank] = json.loads((self._folder / f"rank-{rank}.json").read_bytes())
         if group.rank == min(reports, default=group.rank):
             message = (
                 f"no progress for {self._timeout:g} s (--stall-timeout): {blame(reports, group.hosts)}; "
                 f"the ranks' stacks are in {self._folder}"
             )
-            print(f"pretrain: error: {message}", file=sys.stderr, flush=True)
+            say(f"pretrain: error: {message}")
             with contextlib.suppress(OSError):
                 self._on_stall(message)
-            time.sleep(0.2)  # for the launcher to forward the line
         else:
             time.sleep(_ROLL_CALL_SECONDS)
-        os._exit(1)
+        group.abort(1)
 
 
 def blame(reports: dict[int, Any], hosts: list[str]) -> str:
