@@ -6,16 +6,19 @@ import shlex
 
 import torch
 
-from pretrain.evaluate.held_out import filled_masks
 from pretrain.optim import WarmupSchedule
+from pretrain.run import dashboard, examples
 from pretrain.run.checkpoint import Checkpoint
 from pretrain.run.folder import RunFolder
+from pretrain.run.health import Facts
+from pretrain.run.health.change import before_and_after
 from pretrain.run.job import Job
+from pretrain.run.records import last_row
 
 log = logging.getLogger(__name__)
 
 
-def start(job: Job, checkpoint: Checkpoint | None) -> None:
+def outline(job: Job) -> list[str]:
     settings, config, data, device = job.settings, job.model.config, job.data, job.engine.device
     parameters = sum(parameter.numel() for parameter in job.model.parameters())
     hardware = (
@@ -24,17 +27,26 @@ def start(job: Job, checkpoint: Checkpoint | None) -> None:
     backend = "" if job.group.size == 1 else f" over {job.trainer.buffers.transport.name}"
     epochs = job.max_steps * settings.global_batch_size / data.samples_per_epoch
     compute = job.engine.ops.describe() if settings.engine == "torch" else "ONNX Runtime"
-    for line in (
+    lines = (
         f"Model    {settings.init_from or settings.model}: {config.num_hidden_layers} layers x {config.hidden_size}, "
         f"{config.vocab_size:,} words, {parameters / 1e6:.1f}M parameters",
         f"Data     {data.tokens:,} tokens in {data.documents:,} documents, {settings.objective}",
         f"Plan     {job.max_steps:,} steps of {settings.global_batch_size:,} x {settings.max_seq_length} "
         f"({epochs:.3g} epochs), accumulation {job.micro_batches}, {settings.optimizer} at {settings.learning_rate:g}",
         f"Compute  {job.group.size} x {hardware}{backend}, {settings.precision}, {compute}",
-    ):
-        log.info("%s", line.replace("(1 threads)", "(1 thread)"))
-    if checkpoint is None:
-        return
+    )
+    return [line.replace("(1 threads)", "(1 thread)") for line in lines]
+
+
+def start(job: Job, checkpoint: Checkpoint | None) -> None:
+    for line in outline(job):
+        log.info("%s", line)
+    if checkpoint is not None:
+        resuming(job, checkpoint)
+
+
+def resuming(job: Job, checkpoint: Checkpoint) -> None:
+    settings = job.settings
     log.info("Resuming from step %d", checkpoint.step)
     schedule, planned = job.trainer.schedule, checkpoint.record["settings"]["max_steps"]
     if planned != job.max_steps and isinstance(schedule, WarmupSchedule):
@@ -49,11 +61,14 @@ def start(job: Job, checkpoint: Checkpoint | None) -> None:
 
 
 def finish(job: Job, folder: RunFolder) -> None:
-    examples = filled_masks(job.engine, next(iter(job.data.eval_sets.values())), job.data.tokenizer)
+    filled = examples.Examples(next(iter(job.data.eval_sets.values())), job.data.tokenizer).filled(job.engine)
+    facts, row = Facts.read(folder), last_row(folder)
     lines = [
-        "Masks in held-out text, filled in as [guess] or [guess ≠ truth]:",
-        *(f"  {example}" for example in examples),
+        *([f"{examples.LEGEND}:"] if filled else []),
+        *(f"  {line}" for line in filled),
+        *(before_and_after(row, facts) if facts and row else []),
         f"The model is in {folder.model}",
-        f"See the curves with: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}",
+        f"For a verdict and a plot: python -m pretrain report {shlex.quote(str(folder.path))}",
+        f"For the dashboard: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}  # {dashboard.ADDRESS}",
     ]
     print("\n".join(lines), flush=True)

@@ -1,0 +1,16 @@
+"""The `check` command."""
+
+from pretrain.cli.flags import parse
+from pretrain.config.settings import Settings
+from pretrain.parallel import Group
+
+
+class CheckSettings(Settings):
+    """Rehearse a run before queueing it. Give the run's own flags, under its own launcher."""
+
+
+def main(argv: list[str], group: Group) -> int:
+    settings = parse(CheckSettings, argv, prog="check")
+    from pretrain.run.check.rehearsal import check  # after the flags, so that a mistyped one does not wait for torch
+
+    return check(settings, group)

@@ -1,0 +1,92 @@
+"""How long a step and an evaluation take, from a few real ones."""
+
+import dataclasses
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple
+
+import torch
+
+from pretrain.data import prefetch
+from pretrain.errors import UserError
+from pretrain.evaluate.held_out import score
+from pretrain.run.job import Job
+
+_MICRO_BATCHES = 3  # the most that a rehearsed step has
+_ENOUGH = ((40, 0), (3, 5), (2, 30))  # steps and seconds: any one pair ends the timing
+
+
+class Pace(NamedTuple):
+    step: float  # seconds
+    micro_batch: float
+    timed_steps: int
+
+
+def shortened(job: Job, samples: int, micro_batches: int) -> Job:
+    """The same model and trainer, on steps of `samples` samples over all ranks."""
+    settings = job.settings.model_copy(update={"global_batch_size": samples})
+    return dataclasses.replace(job, settings=settings, micro_batches=micro_batches)
+
+
+def time_steps(job: Job, beat: Callable[[], None]) -> Pace:
+    """Collective. Of a step with many micro-batches only a few run, with the exchange and the update."""
+    group, whole, device = job.group, job.micro_batches, job.engine.device
+    count = min(whole, _MICRO_BATCHES)
+    short = shortened(job, math.ceil(job.settings.global_batch_size * count / whole), count)
+    stamps: list[float] = []
+
+    def stamp() -> None:
+        if device.type == "cuda" and count < whole:
+            torch.cuda.synchronize()
+        stamps.append(time.perf_counter())
+        beat()
+
+    timed: list[Pace] = []
+    spent = 0.0
+    with closing(prefetch(short.batches, range(10**6))) as upcoming:
+        for number in itertools.count():
+            started = time.perf_counter()
+            batches = next(upcoming)
+            stamps[:] = [time.perf_counter()]
+            result = short.step(batches, stamp)
+            # The last micro-batch ends with the exchange, which a step has once.
+            each = (stamps[-2] - stamps[0]) / (count - 1) if count > 1 else stamps[1] - stamps[0]
+            mine = [time.perf_counter() - started, each, stamps[0] - started]
+            seconds, each, waited = group.table(mine).max(axis=0).tolist()
+            if not math.isfinite(result.loss):
+                raise UserError(
+                    f"the loss is not finite after {number + 1} rehearsed steps: lower --learning-rate, lengthen "
+                    "the warmup, or use --precision bf16"
+                )
+            if number and not result.skipped:  # the first has nothing fetched ahead, and a skipped one no update
+                timed.append(Pace(seconds + (whole - count) * (each + waited / count), each, len(timed) + 1))
+                spent += seconds
+            if any(len(timed) >= steps and spent >= least for steps, least in _ENOUGH):
+                break
+    steps, each_times, _ = zip(*timed, strict=True)
+    return Pace(_typical(steps), _typical(each_times), len(timed))
+
+
+def _typical(seconds: tuple[float, ...]) -> float:
+    """The mean, without what can only have been compiling or a hiccup."""
+    usual = statistics.median_low(seconds)
+    return statistics.fmean(each for each in seconds if each <= 3 * usual)
+
+
+def time_evaluation(job: Job) -> float:
+    """Collective. Scores a little of every set."""
+    settings, seconds = job.settings, 0.0
+    batch_size = max(job.micro_batch_size, 1024 // settings.max_seq_length)
+    for eval_set in job.data.eval_sets.values():
+        whole = min(settings.eval_samples, eval_set.samples)
+        part, timings = min(whole, batch_size * job.group.size), []
+        for _ in range(2):  # the first may compile
+            started = time.perf_counter()
+            score(job.engine, eval_set, job.group, batch_size, limit=part)
+            timings.append(time.perf_counter() - started)
+        seconds += min(timings) * whole / max(1, part)
+    return float(max(job.group.gather(seconds)))

@@ -1,0 +1,25 @@
+"""What a run that began from a trained model has learned, and what it has forgotten."""
+
+import math
+
+from pretrain.run.health.facts import Facts
+from pretrain.run.health.rule import Row
+
+
+def eval_losses(row: Row, facts: Facts) -> dict[str, float | None]:
+    """By the name of the set. The first set's column has no suffix."""
+    return {name: row.get(f"eval_mlm_loss{f'/{name}' if n else ''}") for n, name in enumerate(facts.eval_sets)}
+
+
+def before_and_after(row: Row, facts: Facts) -> list[str]:
+    """A small table, or nothing for a model that started new. `row` is one with an evaluation."""
+    if not facts.eval_before:
+        return []
+    width = max(map(len, facts.eval_sets))
+    lines = [f"Held-out loss, before training and at step {row['step']:,}:"]
+    afters = eval_losses(row, facts)
+    for name, value in eval_losses(facts.eval_before, facts).items():
+        before, after = (math.nan if each is None else each for each in (value, afters[name]))
+        word = "unchanged" if abs(after - before) < 0.01 else "learned" if after < before else "forgotten"
+        lines.append(f"  {name:{width}}  {before:.3f} -> {after:.3f}  ({after - before:+.3f}, {word})")
+    return lines

@@ -1,0 +1,77 @@
+"""Runs the rules over a run's rows, and decides which of their findings are worth telling."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pretrain.run.health.facts import Facts
+from pretrain.run.health.learning import Divergence, Overfitting, ScaleCollapse, Spike, Stuck
+from pretrain.run.health.pace import SlowRank, StarvedLoader
+from pretrain.run.health.rule import Row, Rule, Trend
+
+# Causes come before their symptoms. The names are in checkpoints and in TensorBoard's tags.
+_RULES: dict[str, type[Rule]] = {
+    "diverged": Divergence,
+    "loss_scale": ScaleCollapse,
+    "overfitting": Overfitting,
+    "stuck": Stuck,
+    "spike": Spike,
+    "slow_rank": SlowRank,
+    "starved_loader": StarvedLoader,
+}
+_EXPLAINED_BY = {"spike": ("diverged",), "stuck": ("diverged", "overfitting"), "overfitting": ("diverged",)}
+
+
+class Finding(NamedTuple):
+    name: str
+    step: int
+    title: str
+    evidence: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.title} at step {self.step}: {self.evidence}. {self.remedy}"
+
+
+class Monitor:
+    """Its memory is a few dozen numbers, however long the run. `state` is what `state()` returned."""
+
+    def __init__(self, facts: Facts, state: Mapping[str, Any] | None = None) -> None:
+        state = state or {}
+        self.facts = facts
+        self.trend = Trend(**state.get("trend", {}))
+        self.latest: dict[str, Finding] = {}  # of each rule, since this monitor was made
+        self._rules = {name: kind(**state.get(name, {})) for name, kind in _RULES.items()}
+        self._told: dict[str, int] = state.get("told", {})
+
+    def observe(self, row: Row) -> list[Finding]:
+        """What to tell at this step. A rule that has spoken is silent until the run is over twice as long."""
+        loss, step, trend, facts, news = row["mlm_loss"], row["step"], self.trend, self.facts, []
+        if loss is not None and not math.isfinite(loss):
+            loss = None
+        if loss == 0:  # a step with no masked word says nothing about the model
+            loss = trend.level if trend.steps else None
+        for name, rule in self._rules.items():
+            problem = rule.look(row, loss, trend, facts)
+            if problem is None or self._is_explained(name):
+                continue
+            rule.active = True
+            self.latest[name] = Finding(name, step, rule.title, *problem)
+            if name not in self._told or step >= 2 * self._told[name] + 1000:
+                self._told = self._told | {name: step}
+                news.append(self.latest[name])
+        if loss is not None:
+            trend.add(loss, row["tokens"] * facts.mask_rate)
+        return news
+
+    def standing(self) -> list[str]:
+        """The names of the problems that have not passed, the gravest first."""
+        return [name for name, rule in self._rules.items() if rule.active and not self._is_explained(name)]
+
+    def state(self) -> dict[str, Any]:
+        """A copy, in JSON values."""
+        rules = {name: vars(rule).copy() for name, rule in self._rules.items()}
+        return {"trend": vars(self.trend).copy(), "told": self._told, **rules}
+
+    def _is_explained(self, name: str) -> bool:
+        return any(self._rules[cause].active for cause in _EXPLAINED_BY.get(name, ()))
