@@ -33,7 +33,10 @@ def write_json(path: Path, value: Any) -> None:
 
 def publish_folder(temporary: Path, final: Path) -> None:
     """Sync a finished folder and give it its name. `final` must not hold files."""
+    readable = temporary.stat().st_mode & 0o666
     for path in temporary.rglob("*"):
+        if path.suffix == ".safetensors":  # that library writes for the owner alone, whatever the umask
+            path.chmod(readable)
         sync(path)
     sync(temporary)
     temporary.rename(final)

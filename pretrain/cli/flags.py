@@ -43,6 +43,8 @@ def parse(kind: type[S], argv: Sequence[str], prog: str = "", positional: str | 
     for name, value in from_file.items():
         if name not in kind.model_fields:
             raise UserError(f"{source}: unknown setting {name}{_suggest(name, list(kind.model_fields))}")
+        if value == "???" and name not in given:  # a recipe's way to say that it cannot run without this flag
+            raise UserError(f"--config {source} needs {flag(name)}")
         if _is_list(kind.model_fields[name]) and not isinstance(value, list):
             from_file[name] = [] if value is None else [value]
     for pair in getattr(kind, "alternatives", ()):

@@ -21,6 +21,7 @@ class Kernels:
         self._library = library
         # torch's BLAS on x86 is MKL, which runs at under half of the hardware's rate on AMD. Elsewhere it is at home.
         self.own_products: bool = "AuthenticAMD" in build.processor() and library.vector_lanes() >= 8
+        self.own_products &= os.environ.get("PRETRAIN_KERNELS") != "torch-products"
 
     def call(self, name: str, *arguments: Tensor | int | float | None) -> None:
         """Tensors go as pointers, ints as int64 and floats as doubles, so each must be of the C parameter's kind."""

@@ -17,6 +17,7 @@ from pretrain.run.job import Job
 from pretrain.run.reporter import Reporter
 from pretrain.run.saver import Saver
 from pretrain.run.signals import Signals
+from pretrain.run.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,14 @@ class Loop:
     def _step(self, batches: list[Batch], flops: float, started: float) -> dict[str, Any]:
         """One update. Returns its row of metrics."""
         job, group = self._job, self._job.group
-        data_seconds, waited = time.perf_counter() - started, group.seconds_waited
-        result = job.step(batches, self._beat)
-        busy_seconds = time.perf_counter() - started - data_seconds - (group.seconds_waited - waited)
-        ranks = group.table([sum(batch.tokens for batch in batches), flops, data_seconds, busy_seconds])
+        data_seconds, stopwatch = time.perf_counter() - started, Stopwatch(job.engine.device, group)
+
+        def after_micro_batch() -> None:
+            self._beat()
+            stopwatch.mark()
+
+        result = job.step(batches, after_micro_batch)
+        ranks = group.table([sum(batch.tokens for batch in batches), flops, data_seconds, stopwatch.seconds()])
         tokens, seconds = int(ranks[:, 0].sum()), time.perf_counter() - started
         return {
             "step": job.trainer.steps,

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from pretrain.config.settings import Settings
 from pretrain.config.yaml_files import write_config
 from pretrain.errors import UserError
-from pretrain.files import publish_folder
+from pretrain.files import publish_folder, write_json
 from pretrain.model.stock import save_stock
 from pretrain.parallel import Group
 from pretrain.run import announce, history, resume
@@ -26,7 +26,7 @@ from pretrain.run.loop import Ending, Loop
 from pretrain.run.reporter import Reporter
 from pretrain.run.saver import Saver
 from pretrain.run.signals import INTERRUPTED, Signals
-from pretrain.run.watchdog import Watchdog
+from pretrain.run.watchdog import Watchdog, watch_start_up
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,9 @@ def train(settings: Settings, group: Group) -> int:
     lock = Lock(folder.lock)
     group.on_root(lock.acquire)
     try:
-        checkpoint = find_checkpoint(folder, settings, group)
-        job = build_job(settings, group, checkpoint)
+        with watch_start_up(group, folder.path, settings.stall_timeout):
+            checkpoint = find_checkpoint(folder, settings, group)
+            job = build_job(settings, group, checkpoint)
         if job.trainer.steps == job.max_steps and group.on_root(lambda: _is_finished(folder, job)):
             log.info("%s has already finished its %d steps: raise --max-steps to go on", folder.path, job.max_steps)
             return 0
@@ -135,6 +136,8 @@ def _open_folder(folder: RunFolder, job: Job) -> None:
             shutil.copy(folder.metrics, place)
         log.info("Moved %s to %s", ", ".join(path.name for path in beyond), place)
     history.remove_leftovers(folder)
+    ranks = [{"host": host, "pid": pid} for host, pid in job.group.processes]
+    write_json(folder.path / "ranks.json", {"version": 1, "ranks": ranks})  # a launcher names a dead rank by its pid
     write_config(folder.config, job.settings.model_dump(mode="json", exclude=_THIS_START_ONLY))
 
 

@@ -102,7 +102,7 @@ class Trainer:
         self._scale: float | None = None
         self._own_scale = True
         self._micro_batches = self._filled = 0
-        self._reduced = False
+        self._reducing = False
 
     def step(
         self, micro_batches: Sequence[Any], *, learning_rate: float | None = None, loss_scale: float | None = None
@@ -127,23 +127,21 @@ class Trainer:
         elif scale != self._scale:
             raise ValueError(f"the loss scale changed from {self._scale} to {scale} within one step")
 
-        if self._reduced:
+        if self._reducing:
+            self._reducer.finish()
             self._reducer.keep_one_copy()
-        self._reduced = last or self._reduce_every_micro_batch
-        if self._reduced:
+        self._reducing = last or self._reduce_every_micro_batch
+        if self._reducing:
             self._reducer.begin()
         if batch is not None:
             with self._seeded():
                 self._losses += self._engine.backward(batch, scale)
             self._filled += 1
         self._micro_batches += 1
-        if self._reduced:
-            self._reducer.finish()
 
     def update(self, *, learning_rate: float | None = None) -> StepResult:
         """End the step: sum the gradient over ranks, then apply it unless it overflowed on any."""
-        if not self._reduced:
-            self._reducer.finish()
+        self._reducer.finish()
         if learning_rate is None:
             learning_rate = self.schedule(self.updates) if self.schedule else self.optimizer.learning_rate
         learning_rate, scale = float(learning_rate), self._scale or self.loss_scaler.loss_scale

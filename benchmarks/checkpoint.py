@@ -1,0 +1,74 @@
+"""What saving `base` costs training, and what --zero saves: `[mpirun -np N] python -m benchmarks.checkpoint`."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from pretrain import Trainer
+from pretrain.config.settings import Settings
+from pretrain.model import Bert, ModelConfig
+from pretrain.parallel import Group, connect
+from pretrain.run.folder import RunFolder
+from pretrain.run.job import build_job
+from pretrain.run.saver import Saver
+
+RECORD = {"regular": True, "permanent": False, "eval_loss": None}
+
+
+def optimizer_memory(group: Group) -> None:
+    """The growth of resident memory as a trainer is made, less its gradients, which are as large as the weights."""
+    for zero in (False, True):
+        model = Bert(ModelConfig.named("base"))
+        weights = sum(parameter.detach().zero_().nbytes for parameter in model.parameters())
+        before = psutil.Process().memory_info().rss
+        trainer = Trainer(model, lambda *_: torch.zeros(()), zero=zero, group=group)
+        state = sum(moment.nbytes for moment in trainer.updater.moments)
+        grown = max(group.gather(psutil.Process().memory_info().rss - before - weights))
+        if group.rank == 0:
+            print(
+                f"{group.size} ranks, zero={zero}: Adam's state {state / 2**20:.0f} MB a rank; resident {grown / 2**20:.0f} MB"
+            )
+        del trainer, model
+
+
+def time_of_saving(group: Group, folder: Path) -> None:
+    shape = folder / "config.json"
+    shape.write_text(ModelConfig.named("base").model_dump_json())
+    job = build_job(Settings(model=str(shape), global_batch_size=2, vocab_size=2000, precision="fp32"), group)
+    saver = Saver(job.trainer, job.model.config, job.data.tokenizer, RunFolder(folder), keep_last=1)
+    state = [job.trainer.buffers.values, *job.trainer.updater.moments]
+    copies = [torch.zeros_like(tensor, device="cpu") for tensor in state]
+    times: dict[str, list[float]] = {}
+
+    def timed(name: str, work: object) -> None:
+        started = time.perf_counter()
+        work()
+        times.setdefault(name, []).append(time.perf_counter() - started)
+
+    def steps() -> None:
+        for _ in range(3):
+            job.step(job.batches(0))
+
+    steps()
+    for _ in range(3):
+        timed("3 steps", steps)
+        timed("copying the state in memory", lambda: torch._foreach_copy_(copies, state))
+        timed("the call that saves", lambda: saver.save(RECORD))
+        timed("3 steps while it is written", steps)
+        timed("the rest of the write", saver.wait)
+    print(f"state: {sum(tensor.nbytes for tensor in state) / 2**20:.0f} MB, {torch.get_num_threads()} threads")
+    for name, each in times.items():
+        print(f"{name:30}{statistics.median(each):7.3f} s")
+
+
+if __name__ == "__main__":
+    ranks = connect()
+    optimizer_memory(ranks)
+    if ranks.size == 1:
+        with tempfile.TemporaryDirectory() as scratch:
+            time_of_saving(ranks, Path(scratch))
+    ranks.close()

@@ -1,0 +1,58 @@
+"""Whole training programs that take turns on the machine, so that its ups and downs fall on all alike."""
+
+import contextlib
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+
+class Contender:
+    """An unmodified program that appends a line to `folder`/metrics.jsonl a step. It is frozen between its turns."""
+
+    def __init__(self, command: list[str], env: dict[str, str], folder: Path) -> None:
+        self._rows, self._log = folder / "metrics.jsonl", folder.with_suffix(".log")
+        with self._log.open("w") as log:
+            self._process = psutil.Popen(
+                command, env=os.environ | env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        self._family = [self._process]
+        self.steps = 0
+
+    def take_turn(self, seconds: float, steps: int = 1) -> tuple[range, float]:
+        """Run for at least so long and so many steps, up to the end of a step. Returns those steps and their time."""
+        first, started = self.steps, time.perf_counter()
+        for process in self._family:
+            process.resume()
+        size = self._size()
+        while True:
+            time.sleep(0.002)
+            if self._process.poll() is not None:
+                raise RuntimeError(f"a contender has ended:\n{self._log.read_text()[-3000:]}")
+            if (now := self._size()) != size:
+                elapsed, size, self.steps = time.perf_counter() - started, now, self._rows.read_bytes().count(b"\n")
+                if elapsed >= seconds and self.steps >= first + steps:
+                    break
+        if first == 0:
+            self._family = [self._process, *self._process.children(recursive=True)]
+        for process in self._family:
+            process.suspend()
+        return range(first, self.steps), elapsed
+
+    def peak_memory(self) -> int:
+        """The most resident bytes that its largest process has had, Python and libraries included."""
+        peaks = (re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{p.pid}/status").read_text()) for p in self._family)
+        return max(int(peak[1]) * 1024 for peak in peaks if peak)
+
+    def end(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in {*self._family, *self._process.children(recursive=True)}:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self._process.wait()
+
+    def _size(self) -> int:
+        return self._rows.stat().st_size if self._rows.exists() else 0

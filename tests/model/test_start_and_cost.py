@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from pretrain.model import Bert, ModelConfig, Ops
+from pretrain.model.cost import necessary_flops
+from pretrain.model.start import look_at_neighbours, start_as_published
+from pretrain.model.stock import save_stock
+from tests.helpers import random_batch
+from tests.model.test_parity import WORDS, gradients, make_model
+
+
+@pytest.mark.parametrize("preset", ["tiny", "mini"])
+def test_in_stock_transformers_new_heads_look_at_their_neighbours(preset, tmp_path):
+    model, counts = Bert(ModelConfig.named(preset).model_copy(update={"vocab_size": 50})), np.arange(50) ** 2
+    start_as_published(model, 0)
+    look_at_neighbours(model, counts)
+    save_stock(model, tmp_path)
+    stock = transformers.BertModel.from_pretrained(tmp_path, attn_implementation="eager")
+    ids = torch.randint(5, 50, (1, 512), generator=torch.Generator().manual_seed(0))
+    weights = torch.cat(stock(ids, output_attentions=True).attentions, dim=1)[0, :4]
+    offsets = (weights.argmax(2) - torch.arange(512))[:, 2:-2]
+    assert ((offsets == torch.tensor([[-1], [1], [-2], [2]])).float().mean(1) > 0.9).all()
+    assert model.decoder[1].softmax(0).tolist() == pytest.approx((counts + 1) / (counts + 1).sum(), rel=1e-5)
+
+
+def test_the_count_of_flops_is_torchs_own():
+    model, batch = make_model(dropout=0.1), random_batch([32], WORDS)
+    with FlopCounterMode(display=False) as counter:
+        gradients(model, Ops(), batch)
+    spare_words = 6 * len(batch.mlm_labels) * model.config.hidden_size * (-WORDS % 64)
+    assert necessary_flops(model.config, batch) == counter.get_total_flops() - spare_words
