@@ -64,9 +64,9 @@ CASES = {
 
 def flags_of(case: Case, options: argparse.Namespace, scratch: Path, ranks: int) -> list[str]:
     """What ours and the peer are both given."""
-    source = [options.sentences, "--text-column", "sentence", "--objective", "mlm"]
+    source = ["--data", options.sentences, "--text-column", "sentence", "--objective", "mlm"]
     if not case.sentences:
-        source = [options.data, "--document-break", "file"]
+        source = ["--data", options.data, "--document-break", "file"] if options.data else []
     values = {
         "model": scratch / "config.json",
         "device": options.device,
@@ -78,7 +78,7 @@ def flags_of(case: Case, options: argparse.Namespace, scratch: Path, ranks: int)
         "max-steps": 10**6,
         **({"tokenizer": options.tokenizer} if options.tokenizer else {"vocab-size": 30522}),
     }
-    return ["--data", *source, *(f"--{name}={value}" for name, value in values.items())]
+    return [*source, *(f"--{name}={value}" for name, value in values.items())]
 
 
 def start(name: str, flags: list[str], folder: Path) -> Contender:
@@ -186,7 +186,7 @@ def plot(results: dict[str, Any], cases: dict[str, Case], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", required=True, help="a folder of long texts, one document a file")
+    parser.add_argument("--data", help="a folder of long texts, one document a file; default: the built-in text")
     parser.add_argument("--sentences", help="a table with a column `sentence`, for the packed case")
     parser.add_argument("--tokenizer", help="default: train one on the text; the model has 30,522 words either way")
     parser.add_argument("--device", choices=CASES, default="cuda" if torch.cuda.is_available() else "cpu")

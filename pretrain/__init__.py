@@ -7,12 +7,14 @@ The public Python surface is `pretrain.Trainer` with the names beside it in `__a
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pretrain.errors import DivergedError
+
 if TYPE_CHECKING:
     from pretrain import optim
     from pretrain.trainer import StepResult, Trainer
 
 __version__ = "0.1.0"
-__all__ = ["StepResult", "Trainer", "optim"]
+__all__ = ["DivergedError", "StepResult", "Trainer", "optim"]
 
 
 def __getattr__(name: str) -> Any:
