@@ -1,0 +1,22 @@
+# NVIDIA's BERT-large with LAMB (DeepLearningExamples), at length 128.
+model: large
+weight_init: bert
+objective: mlm+nsp
+mask_rate: 0.15
+short_sequence_share: 0.1
+dropout: 0.1
+max_seq_length: 128
+global_batch_size: 65536
+max_steps: 7038
+precision: fp16
+optimizer: lamb
+bias_correction: true
+learning_rate: 6.0e-3
+lr_schedule: polynomial
+lr_power: 0.5
+warmup_proportion: 0.2843
+weight_decay: 0.01
+beta1: 0.9
+beta2: 0.999
+epsilon: 1.0e-6
+max_grad_norm: 1.0
