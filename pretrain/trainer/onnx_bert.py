@@ -86,10 +86,10 @@ class _BertEngine(Engine):
         settings = SessionSettings(self._device, precision, torch.are_deterministic_algorithms_enabled())
         two = np.arange(2)
         sample = Batch(two, two * 0, two * 0, np.arange(3), two, two, two)
-        graph = onnx_graph.export(_PlainBert(model), self._inputs(Weighted(sample, 1, 1)), ["loss", "parts"], _AXES)
-        used = {weight.name for weight in graph.graph.initializer}
+        inputs = self._inputs(Weighted(sample, 1, 1))
+        graph = onnx_graph.export(_PlainBert(model), inputs, ["loss", "parts"], _AXES, weights_as_inputs=True)
+        used = {value.name for value in graph.graph.input}
         weights = {name: weight for name, weight in model.named_parameters() if name in used}
-        graph = onnx_graph.with_weights_as_inputs(graph, weights)
         self._session = GradientSession(graph, "loss", weights, settings)
 
     def backward(self, batch: Weighted, scale: float) -> Tensor:

@@ -100,5 +100,4 @@ class GradientSession:
 
 def _memory(tensor: Tensor) -> tuple[Any, ...]:
     dtype = torch.empty(0, dtype=tensor.dtype).numpy().dtype
-    # ONNX Runtime refuses the null pointer of an empty tensor, and never reads through this one.
-    return tensor.device.type, tensor.device.index or 0, dtype, list(tensor.shape), tensor.data_ptr() or 64
+    return tensor.device.type, tensor.device.index or 0, dtype, list(tensor.shape), tensor.data_ptr()

@@ -23,6 +23,7 @@ def export(
     *,
     training: bool = True,
     opset: int = OPSET,
+    weights_as_inputs: bool = False,
 ) -> ModelProto:
     """Trace the child `module.model` through `module`. Weights keep the child's names, and dropout stays."""
     stream = io.BytesIO()
@@ -40,6 +41,7 @@ def export(
             dynamic_axes=axes,
             opset_version=opset,
             training=torch.onnx.TrainingMode.TRAINING if training else torch.onnx.TrainingMode.EVAL,
+            export_params=not weights_as_inputs,
             do_constant_folding=False,
             dynamo=False,
         )
@@ -47,8 +49,9 @@ def export(
         buffer.copy_(before)
 
     model = onnx.load_from_string(stream.getvalue())
-    names = {weight.name: weight.name.removeprefix("model.") for weight in model.graph.initializer}
-    for weight in model.graph.initializer:
+    weights = [*model.graph.initializer, *(value for value in model.graph.input if value.name not in inputs)]
+    names = {weight.name: weight.name.removeprefix("model.") for weight in weights}
+    for weight in weights:
         weight.name = names[weight.name]
     for node in model.graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]

@@ -1,0 +1,103 @@
+"""Optimizer configs. A group in `params` is `{"params": [weight names], setting: value, ...}`."""
+
+import enum
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pretrain.compat._errors import is_number, require
+
+Groups = list[dict[str, Any]]
+
+
+class _OptimizerConfig:
+    def __init__(self, name: str, params: Groups, defaults: dict[str, Any]) -> None:
+        names = ("AdamOptimizer", "LambOptimizer", "SGDOptimizer")
+        require(name in names, f"the optimizer's name must be one of {', '.join(names)}, not {name!r}")
+        require(isinstance(defaults, dict) and "lr" in defaults, "'defaults' must be a dict that holds 'lr'")
+        require(isinstance(params, list), "'params' must be a list of groups")
+        self.name = name
+        self.defaults = _checked(defaults)
+        self.lr = defaults["lr"]
+        self.params: Groups = []
+        for group in params:
+            require(
+                isinstance(group, dict) and isinstance(group.get("params"), list | tuple | set) and len(group) > 1,
+                "each group in 'params' must be a dict of 'params', a list of names, and at least one setting",
+            )
+            require(all(isinstance(weight, str) for weight in group["params"]), "a group names weights by str")
+            require("lr" not in group, "'lr' is not supported inside params")
+            settings = _checked(group)
+            unknown = settings.keys() - self.defaults.keys() - {"params"}
+            require(not unknown, f"{name} has no setting {', '.join(sorted(unknown))}")
+            self.params.append({**group, **settings})
+
+    def _settings_of(self, weight: str) -> dict[str, Any]:
+        """The last group that names the weight wins."""
+        group = next((group for group in reversed(self.params) if weight in group["params"]), {})
+        return {key: group.get(key, default) for key, default in self.defaults.items() if key != "lr"}
+
+
+class SGDConfig(_OptimizerConfig):
+    """Plain gradient descent: no momentum, decay or clipping."""
+
+    def __init__(self, params: Groups = [], lr: float = 0.001) -> None:  # noqa: B006
+        require(not params, "'params' must be an empty list for SGD optimizer")
+        super().__init__("SGDOptimizer", params, {"lr": lr})
+
+
+class AdamConfig(_OptimizerConfig):
+    class DecayMode(enum.IntEnum):
+        BEFORE_WEIGHT_UPDATE = 0
+        AFTER_WEIGHT_UPDATE = 1
+
+    def __init__(
+        self,
+        params: Groups = [],  # noqa: B006
+        lr: float = 0.001,
+        alpha: float = 0.9,
+        beta: float = 0.999,
+        lambda_coef: float = 0.0,
+        epsilon: float = 1e-8,
+        max_norm_clip: float = 1.0,
+        do_bias_correction: bool = True,
+        weight_decay_mode: DecayMode = DecayMode.BEFORE_WEIGHT_UPDATE,
+    ) -> None:
+        require(isinstance(do_bias_correction, bool), "'do_bias_correction' must be a bool")
+        require(isinstance(weight_decay_mode, self.DecayMode), "'weight_decay_mode' must be an AdamConfig.DecayMode")
+        self.alpha, self.beta, self.lambda_coef, self.epsilon = alpha, beta, lambda_coef, epsilon
+        self.max_norm_clip, self.do_bias_correction = max_norm_clip, do_bias_correction
+        self.weight_decay_mode = weight_decay_mode
+        super().__init__("AdamOptimizer", params, {"lr": lr, **vars(self)})
+
+
+class LambConfig(_OptimizerConfig):
+    def __init__(
+        self,
+        params: Groups = [],  # noqa: B006
+        lr: float = 0.001,
+        alpha: float = 0.9,
+        beta: float = 0.999,
+        lambda_coef: float = 0.0,
+        ratio_min: float = -math.inf,
+        ratio_max: float = math.inf,
+        epsilon: float = 1e-6,
+        max_norm_clip: float = 1.0,
+        do_bias_correction: bool = False,
+    ) -> None:
+        require(isinstance(do_bias_correction, bool), "'do_bias_correction' must be a bool")
+        require(isinstance(ratio_min, float) and isinstance(ratio_max, float), "the ratio bounds must be floats")
+        self.alpha, self.beta, self.lambda_coef, self.epsilon = alpha, beta, lambda_coef, epsilon
+        self.max_norm_clip, self.do_bias_correction = max_norm_clip, do_bias_correction
+        self.ratio_min, self.ratio_max = ratio_min, ratio_max
+        super().__init__("LambOptimizer", params, {"lr": lr, **vars(self)})
+
+
+def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that spells the weight decay `lambda`."""
+    for key, value in settings.items():
+        if key in ("lr", "alpha", "beta", "lambda", "lambda_coef", "epsilon"):
+            require(is_number(value) and value >= 0, f"'{key}' must be a number >= 0, not {value!r}")
+        elif key == "max_norm_clip":
+            require(is_number(value) and value > 0, f"'{key}' must be a number > 0, not {value!r}")
+    return {"lambda" if key == "lambda_coef" else key: value for key, value in settings.items()}
