@@ -12,6 +12,11 @@ INLINE i64 longest(const i64 *offsets, i64 sequences) {
 
 INLINE i64 padded(i64 length) { return (length + 15) / 16 * 16; }
 
+// A head's rows lie far apart, which the CPU does not foresee. The softmax has time to fetch the next head's.
+INLINE void fetch_next_head(const float *row, i64 size) {
+    for (i64 j = size; j < 2 * size; j += 16) __builtin_prefetch(row + j, 0, 2);
+}
+
 // `log_sums` is [all queries, heads]: the logarithm of each softmax's denominator.
 void attention(float *out, float *log_sums, const float *q, const float *k, const float *v, const i64 *q_offsets,
                const i64 *k_offsets, i64 sequences, i64 heads, i64 size, double rate, uint64_t seed, i64 format) {
@@ -32,6 +37,9 @@ void attention(float *out, float *log_sums, const float *q, const float *k, cons
                     float *row = scores + i * pitch;
                     const i64 id = (query + i) * heads + head;
                     const Dropout dropout = dropout_of_row(rate, seed, id);
+                    const i64 at = q_at + i * width, key_at = k_at + (query - q_offsets[s] + i) * width;
+                    fetch_next_head(q + at, size), fetch_next_head(out + at, size);
+                    fetch_next_head(k + key_at, size), fetch_next_head(v + key_at, size);
                     vec tops = splat(-INFINITY), sum = splat(0);
                     FOR_ROW(keys, tops = larger(tops, first(w, load(row + j, w), -INFINITY)));
                     const float top = largest(tops) * scale;
@@ -70,6 +78,10 @@ void attention_backward(float *d_q, float *d_k, float *d_v, const float *d_out, 
                     float *weight = weights + i * pitch, *d_score = d_scores + i * pitch;
                     const i64 id = (query + i) * heads + head, at = q_at + i * width;
                     const Dropout dropout = dropout_of_row(rate, seed, id);
+                    const i64 key_at = k_at + (query - q_offsets[s] + i) * width;
+                    fetch_next_head(q + at, size), fetch_next_head(out + at, size), fetch_next_head(d_out + at, size);
+                    fetch_next_head(k + key_at, size), fetch_next_head(v + key_at, size), fetch_next_head(d_q + at, size);
+                    fetch_next_head(d_k + key_at, size), fetch_next_head(d_v + key_at, size);
                     vec products = splat(0);
                     FOR_ROW(size, products += load(d_out + at + j, w) * load(out + at + j, w));
                     const float expected = total(products), log_sum = log_sums[id];

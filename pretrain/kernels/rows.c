@@ -16,6 +16,18 @@ void add_column_sums(float *out, const float *x, i64 rows, i64 columns) {
     }
 }
 
+// The same after x *= factor, which spares the gradient of a GELU a pass of its own.
+void scale_and_add_column_sums(float *out, float *x, const float *factor, i64 rows, i64 columns) {
+#pragma omp parallel if (WORTH_THREADS(rows * columns))
+    {
+        i64 from, to;
+        share(columns, 16, &from, &to);
+        for (i64 at = from; at < rows * columns; at += columns)
+            FOR_ROW(to - from, vec v = load(x + at + j, w) * load(factor + at + j, w);
+                    store(x + at + j, v, w); store(out + from + j, load(out + from + j, w) + v, w));
+    }
+}
+
 // Replaces x by its GELU and, if `slope` is given, writes the derivative there.
 void gelu(float *x, float *slope, i64 count) {
 #pragma omp parallel if (WORTH_THREADS(count))
@@ -89,11 +101,13 @@ void dropout(float *out, const float *x, i64 rows, i64 columns, double rate, uin
     }
 }
 
-// Writes each row's loss, and replaces the logits by the gradient of `scale` times it.
-void cross_entropy(float *losses, float *logits, const i64 *labels, i64 rows, i64 columns, double scale) {
+// Writes each row's loss, and replaces the logits by the gradient of `scale` times it, whose rows join `d_bias`.
+void cross_entropy(float *losses, float *logits, float *d_bias, const i64 *labels, i64 rows, i64 columns, double scale) {
+    const i64 threads = omp_get_max_threads();
+    float *partial = memset(floats(threads * columns), 0, threads * columns * sizeof(float));
 #pragma omp parallel for schedule(static) if (WORTH_THREADS(rows * columns))
     for (i64 i = 0; i < rows; i++) {
-        float *row = logits + i * columns;
+        float *row = logits + i * columns, *my_bias = partial + omp_get_thread_num() * columns;
         const float right = row[labels[i]];
         vec tops = splat(-INFINITY), sum = splat(0);
         FOR_ROW(columns, tops = larger(tops, first(w, load(row + j, w), -INFINITY)));
@@ -101,10 +115,12 @@ void cross_entropy(float *losses, float *logits, const i64 *labels, i64 rows, i6
         FOR_ROW(columns, __builtin_prefetch(row + columns + j, 1, 2);
                 vec e = first(w, exp_negative(load(row + j, w) - top), 0); store(row + j, e, w); sum += e);
         const float whole = total(sum), gain = scale / whole;
-        FOR_ROW(columns, store(row + j, load(row + j, w) * gain, w));
-        row[labels[i]] -= scale;
+        FOR_ROW(columns, vec d = load(row + j, w) * gain; store(row + j, d, w); store(my_bias + j, load(my_bias + j, w) + d, w));
+        row[labels[i]] -= scale, my_bias[labels[i]] -= scale;
         losses[i] = logf(whole) + (top - right);
     }
+    add_column_sums(d_bias, partial, threads, columns);
+    free(partial);
 }
 
 // table[ids[i]] += x[i]: an embedding's gradient, which touches only the rows that were looked up.

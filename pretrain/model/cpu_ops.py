@@ -60,9 +60,8 @@ class CpuOps(Ops):
         chunks = -(-len(labels) // self.logit_rows)
         for x, right, loss in zip(*(t.tensor_split(chunks) for t in (features, labels, losses)), strict=True):
             logits = self.word_logits(x, weight, bias)
-            self.kernels.call("cross_entropy", loss, logits, right, *logits.shape, float(scale))
+            self.kernels.call("cross_entropy", loss, logits, d_bias, right, *logits.shape, float(scale))
             d_features.append(self.kernels.matmul(logits, weight, self.dtype))
-            self.kernels.call("add_column_sums", d_bias, logits, *logits.shape)
             if weight.requires_grad:
                 self.kernels.matmul(logits.t(), x, self.dtype, add_to=gradient_of(weight))
             del logits
@@ -114,8 +113,12 @@ class _Linears(Function):
         (x, slope), kernels, dtype = ctx.saved_tensors, ctx.ops.kernels, ctx.ops.dtype
         d_x = None
         for d_out, (weight, bias) in zip(d_outs, ctx.layers, strict=True):
-            d = d_out.contiguous() if slope is None else slope.mul_(d_out)
-            kernels.call("add_column_sums", _sink(bias), d, *d.shape)
+            d = d_out.contiguous()
+            if slope is None:
+                kernels.call("add_column_sums", _sink(bias), d, *d.shape)
+            else:  # the slope's memory takes the product, as nothing reads it again
+                kernels.call("scale_and_add_column_sums", _sink(bias), slope, d, *d.shape)
+                d = slope
             kernels.matmul(d.t(), x, dtype, add_to=_sink(weight))
             d_x = kernels.matmul(d, weight, dtype, add_to=d_x)
         return None, None, d_x, *[None] * (2 * len(ctx.layers))
