@@ -34,9 +34,9 @@ def speed(data: list[str], text_column: str, scratch: Path) -> None:
         ranks = np.array(
             [[stream.batches(step, batch, rank, 4, 1)[0].tokens for rank in range(4)] for step in range(100)]
         )
-        started = time.perf_counter()
+        started = time.process_time()
         tokens = sum(stream.batches(step, batch, 0, 1, 1)[0].tokens for step in range(100))
-        rate = tokens / (time.perf_counter() - started) / 1e6
+        rate = tokens / (time.process_time() - started) / 1e6
         fill, balance = ranks.sum(axis=1).min() / (batch * length), (ranks.min(axis=1) / ranks.max(axis=1)).min()
         print(f"{objective:<11}{whole_words!s:<13}{batch:>5} x {length:<8}{rate:>10.1f}{fill:>17.1%}{balance:>25.1%}")
 

@@ -1,6 +1,7 @@
 """The `prepare` command."""
 
 import shlex
+import sys
 from pathlib import Path
 
 from pretrain.cli.flags import parse
@@ -21,7 +22,10 @@ def main(argv: list[str], group: Group) -> int:
     settings = parse(PrepareSettings, argv, prog="prepare")
     folder = settings.output_dir.expanduser()
     prepare(settings, folder, group)
-    group.on_root(
-        lambda: print(f"{describe(folder)}\n\nTrain on it with --data {shlex.quote(str(folder))}", flush=True)
-    )
+    group.on_root(lambda: _show(f"{describe(folder)}\n\nTrain on it with --data {shlex.quote(str(folder))}"))
     return 0
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # a job's locale may lack the letters of the examples
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

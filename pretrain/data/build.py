@@ -8,10 +8,10 @@ import logging
 import shutil
 import time
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,7 @@ from pretrain.data.documents import Fragment, in_batches, in_groups, read_fragme
 from pretrain.data.duplicates import first_copies
 from pretrain.data.encode import encode
 from pretrain.data.sources import File
-from pretrain.data.store import build_once, work_folder
+from pretrain.data.store import build_once, work_folder, working_on
 from pretrain.data.tokenizer import Tokenizer
 from pretrain.errors import UserError
 from pretrain.files import sync
@@ -55,30 +55,27 @@ def build_corpus(
     work, parts = work_folder(folder), in_groups(files, CHUNK)
     log.info("Tokenizing %s (%.1f MB)", _name(files), sum(file.size for file in files) / 1e6)
 
-    def tokenize() -> list[int]:
-        try:
-            return _tokenize_share(work, parts, settings, tokenizer, group)
-        except OSError:
-            if not folder.exists():  # else another job has finished this corpus and cleared the work folder
-                raise
-            return [0] * len(parts)
+    def tokenize() -> list[tuple[int, int]]:
+        with working_on(folder):
+            return list(_tokenize_share(work, parts, settings, tokenizer, group).items())
+        return []
 
-    chunk_counts = np.max(group.each(tokenize), axis=0)
-    paths = [work / f"{part}-{number}" for part, count in enumerate(chunk_counts) for number in range(count)]
+    chunk_counts = sorted(dict(chain.from_iterable(group.each(tokenize))).items())
+    paths = [work / f"{part}-{number}" for part, count in chunk_counts for number in range(count)]
     group.on_root(lambda: build_once(folder, lambda into: _join(into, paths, files, settings, tokenizer)))
 
 
 def _tokenize_share(
     work: Path, parts: list[list[File]], settings: CorpusSettings, tokenizer: Tokenizer, group: Group
-) -> list[int]:
-    """Tokenize this rank's chunks. Returns the number of chunks in each part, or 0 for one that it did not read.
+) -> Counter[int]:
+    """Tokenize this rank's chunks. Returns the number of chunks in each part that it read.
 
     Ranks own equal stretches of the input's bytes. Those whose stretches meet a part all read it, which is cheap
     beside tokenizing, and take its chunks in proportion.
     """
     work.mkdir(parents=True, exist_ok=True)
     bounds = [0, *accumulate(sum(file.size + 1 for file in part) for part in parts)]
-    counts = [0] * len(parts)
+    counts: Counter[int] = Counter()
     running: deque[Future[None]] = deque()
     characters, reused, reported = 0, 0, time.monotonic()
 
@@ -135,6 +132,8 @@ def _join(
     facts = write_documents(folder, _read_chunks(paths), tokenizer)
     if not facts["tokens"]:
         raise UserError(f"there is no text in {_name(files)}")
+    if facts["empty_rows"]:
+        log.info("Dropped %d rows without text", facts["empty_rows"])
     scratch = folder / "scratch"
     scratch.mkdir()
     keep = first_copies(folder / "hashes.bin", scratch)

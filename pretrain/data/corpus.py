@@ -53,7 +53,7 @@ class Corpus:
             stop = min(start + BLOCK, len(self.tokens))
             first, last = np.searchsorted(self.offsets, [start, stop - 1], side="right") - 1
             bounds, kept = self.offsets[first : last + 2], keep[first : last + 1]
-            lengths: Ints = np.diff(np.clip(bounds, start, stop))
+            lengths = np.diff(np.clip(bounds, start, stop)).astype(np.int64)
             ends = np.cumsum(lengths * kept)[kept & (bounds[1:] <= stop)]
             yield self.tokens[start:stop][np.repeat(kept, lengths)], ends
 

@@ -114,10 +114,8 @@ def _rows(path: Path, settings: CorpusSettings) -> Iterator[Fragment]:
             raise UserError(f"{path}, row {number}: column {settings.text_column!r} holds {value!r:.40}, not text")
         if not value.isascii():
             value = _SURROGATE.sub("\ufffd", value)  # half an emoji, which JSON can hold and UTF-8 cannot
-        while len(value) > BLOCK:
-            yield value[:BLOCK], False
-            value = value[BLOCK:]
-        yield value, True
+        for start in range(0, len(value) or 1, BLOCK):
+            yield value[start : start + BLOCK], start + BLOCK >= len(value)
 
 
 def _built_in_documents() -> Iterator[str]:

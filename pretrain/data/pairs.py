@@ -50,8 +50,8 @@ class Pairer:
         leader = np.searchsorted(sample, sample)
         mates = np.bincount(sample)[sample]
         swaps = chance(draw(keys[leader], _COIN), 0.5)
-        turn = swaps * (1 + below(draw(keys[leader], _TURN), np.maximum(mates - 1, 1)))
-        giver: Ints = leader + (np.arange(len(starts)) - leader + turn) % mates
+        turn: Ints = np.where(swaps, 1 + below(draw(keys[leader], _TURN), np.maximum(mates - 1, 1)), 0)
+        giver = (leader + (np.arange(len(starts)) - leader + turn) % mates).astype(np.int64)
         second_starts, second_lengths = true_starts[giver], true_lengths[giver]
 
         if len(alone := np.flatnonzero(swaps & (mates == 1))):

@@ -115,7 +115,8 @@ def _is_ours(path: Path) -> bool:
 
 
 def _is_about_the_data(path: Path) -> bool:
-    return path.stem.upper() in ("README", "LICENSE", "LICENCE") or path.name.lower() in ("thumbs.db", "desktop.ini")
+    is_notice = path.stem.upper() in ("README", "LICENSE", "LICENCE") and path.is_file()
+    return is_notice or path.name.lower() in ("thumbs.db", "desktop.ini")
 
 
 def _why_unreadable(path: Path) -> str | None:

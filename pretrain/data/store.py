@@ -1,9 +1,11 @@
 """Folders that are built once, by whichever job gets there first, and never change afterwards."""
 
+import errno
 import json
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +39,28 @@ def build_once(final: Path, write: Callable[[Path], object]) -> None:
         return
     temporary = work_folder(final) / uuid.uuid4().hex
     try:
-        temporary.mkdir(parents=True)
-        write(temporary)
-        publish_folder(temporary, final)
-    except (OSError, UserError):
-        if not final.exists():
-            raise
+        with working_on(final):
+            temporary.mkdir(parents=True)
+            write(temporary)
+            publish_folder(temporary, final)
     finally:
         shutil.rmtree(work_folder(final) if final.exists() else temporary, ignore_errors=True)
+
+
+@contextmanager
+def working_on(final: Path) -> Iterator[None]:
+    """Drops an error if another job has built `final` meanwhile, and explains a full or read-only disk."""
+    try:
+        yield
+    except (OSError, UserError) as error:
+        if final.exists():
+            return
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+            raise UserError(
+                f"cannot write in {final.parent}: {error.strerror}; "
+                "make room, or choose another --cache-dir (for `prepare`, another --output-dir)"
+            ) from None
+        raise
 
 
 def read_record(path: Path, version: int) -> dict[str, Any]:

@@ -124,7 +124,8 @@ def _delimited_rows(path: Path, wanted: list[str], encoding: str) -> Iterator[Ro
         reader = _reader(chain(head[skipped:], file), separator, quoted)
         line = skipped + 1
         try:
-            keys = _keys(path, header := next(reader, []), wanted)
+            header: list[str] = next(reader, [])
+            keys = _keys(path, header, wanted)
             line = skipped + reader.line_num + 1
             for cells in reader:
                 if any(cell.strip() for cell in cells[len(keys) :]):

@@ -71,7 +71,7 @@ def word_piece(
 def _read_words(path: Path, config: dict[str, Any], cased: bool) -> tokenizers.Tokenizer:
     with open_text(path, "utf-8", advice="save it as UTF-8") as file:
         # Not splitlines(): it also breaks at U+2028, a token of BERT's Chinese vocabulary, and would shift all ids.
-        words = [line.strip(" \t") for line in file.read().rstrip("\n").split("\n")]
+        words = [line.strip(" \t") for line in file.read().rstrip("\n \t").split("\n")]
     roles = _roles(str(path), config, dict.fromkeys(words, 0))
     if "unk_token" not in roles:
         raise UserError(f"--tokenizer {path} has no [UNK] token")

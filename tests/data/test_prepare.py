@@ -1,3 +1,4 @@
+import errno
 import json
 import logging
 import os
@@ -165,6 +166,17 @@ print(data.fingerprint, {{"torch", "transformers", "datasets", "pyarrow"}} & set
 """
     jobs = [start([sys.executable, "-c", program]) for _ in range(3)]
     assert {finish(job).strip() for job in jobs} == {f"{load(data=(str(texts),)).fingerprint} set()"}
+
+
+def test_a_full_disk_names_the_flag_and_loses_nothing(texts, monkeypatch):
+    def full(path):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "sync", full)
+        with pytest.raises(UserError, match=r"No space left.*--cache-dir"):
+            load(data=(str(texts),))
+    assert load(data=(str(texts),)).documents > 80
 
 
 def test_a_damaged_or_newer_corpus_is_refused(tmp_path):
