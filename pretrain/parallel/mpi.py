@@ -1,14 +1,18 @@
 """Ranks that talk through MPI."""
 
+import atexit
 import contextlib
+import functools
 import importlib
 import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -56,10 +60,27 @@ def _start_mpi(launcher: Launcher) -> Any:
     return mpi
 
 
+def _post_witness(rank: int) -> Callable[[], object]:
+    """A shell that names this rank if it dies before the returned function is called.
+
+    MPICH's mpirun kills the other ranks the moment one's socket closes, and then often blames one of those. The shell
+    holds the socket open until it has spoken, and the others' shells are killed with their ranks.
+    """
+    message = f"pretrain: error: rank {rank} on {socket.gethostname()} (process {os.getpid()}) has died"
+    script = 'trap "" USR1 TERM INT; read -r _ || printf "%s\\n" "$1" >&2'
+    command, keep = ["/bin/sh", "-c", script, "witness", message], [int(os.environ["PMI_FD"])]
+    witness = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=keep)
+    dismiss = functools.cache(lambda: witness.communicate(b"\n"))
+    atexit.register(dismiss)
+    return dismiss
+
+
 class MpiGroup(Group):
     def __init__(self, launcher: Launcher) -> None:
         self.mpi = _start_mpi(launcher)
         world = self.mpi.COMM_WORLD
+        needs_witness = launcher.name == MPICH and "PMI_FD" in os.environ
+        self._dismiss_witness = _post_witness(world.rank) if needs_witness else lambda: None
         self.world, self._failures = world.Dup(), world.Dup()
         node = world.Split_type(self.mpi.COMM_TYPE_SHARED, key=world.rank)
         super().__init__(world.rank, world.size, node.rank, node.size)
@@ -96,6 +117,7 @@ class MpiGroup(Group):
 
     def abort(self, code: int) -> NoReturn:
         signal.alarm(10)  # in case MPI itself is what is stuck
+        self._dismiss_witness()
         time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
         self.mpi.COMM_WORLD.Abort(code)
         os._exit(code)
@@ -104,6 +126,7 @@ class MpiGroup(Group):
         self.barrier()  # a launcher ends the other ranks as soon as one exits with a code
         if module := sys.modules.get("pretrain.parallel.distributed"):
             module.stop()
+        self._dismiss_witness()
         self.mpi.Finalize()
 
     def _abort_on_exception(self, *exception: Any) -> None:

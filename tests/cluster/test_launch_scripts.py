@@ -1,0 +1,121 @@
+"""The mpirun scripts in launch/."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.faults import RUN, Rig, assert_as_unbroken, status
+from tests.helpers import ROOT, finish, python_command, start
+
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+
+
+def mpirun(launcher):
+    return {"PRETRAIN_MPIRUN": str(python_command(2, launcher)[0]), **AS_ROOT}
+
+
+def stand_in(folder, command):
+    """A PRETRAIN_PYTHON that runs a shell command."""
+    (path := folder / "python").write_text(f"#!/bin/sh\n{command}\n")
+    path.chmod(0o755)
+    return {"PRETRAIN_PYTHON": str(path)}
+
+
+def probing(folder):
+    words = ["env", f"PROBE_FILE={folder}/probe.json", sys.executable, str(Path(__file__).with_name("probe.py"))]
+    return stand_in(folder, f"exec {shlex.join(words)}")
+
+
+def test_ctrl_c_saves_under_open_mpi_which_would_kill_the_ranks(small, tmp_path):
+    rig, run = Rig(tmp_path, ("step 5", 0, "wait, then dawdle")), tmp_path / "my $run"
+    env = mpirun("openmpi") | {"PRETRAIN_PYTHON": str(rig.python), "PRETRAIN_RANKS_PER_NODE": "2"}
+    command = [ROOT / "launch" / "one-node.sh", *small, *RUN, "--output-dir", run]
+    job = start(command, env, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    rig.reached("step 5", job)
+    os.killpg(job.pid, signal.SIGINT)  # as a terminal does
+    assert "Stopped at step 5 by SIGUSR1" in finish(job, code=75)
+    finish(start(command, env))
+    assert_as_unbroken(run, [*small, *RUN])
+
+
+@pytest.mark.parametrize("launcher", ["mpich", "openmpi"])
+def test_ranks_are_not_tied_to_one_core(tmp_path, launcher):
+    env = mpirun(launcher) | probing(tmp_path) | {"PRETRAIN_RANKS_PER_NODE": "2"}
+    finish(start([ROOT / "launch" / "one-node.sh"], env))
+    cores = [each["cores"] for each in json.loads((tmp_path / "probe.json").read_text())]
+    assert cores == [len(os.sched_getaffinity(0))] * 2
+
+
+def test_open_mpis_own_binding_is_pointed_out():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    program = "from pretrain.parallel import connect, devices; devices.take_device('cpu', connect())"
+    command = [*python_command(2, "openmpi")[:2], "--bind-to", "hwthread", "-np", 1, sys.executable, "-c", program]
+    assert "give it --bind-to none" in finish(start(command))
+
+
+@pytest.mark.parametrize(("launcher", "line"), [("mpich", "{}:2\n"), ("openmpi", "{} slots=2\n")])
+def test_a_hostfile_gives_one_rank_a_slot(nodes, tmp_path, launcher, line):
+    (hosts := tmp_path / "my hosts").write_text(line.format("n1") + line.format("n2"))
+    shell = nodes.remote_shell()
+    env = {
+        "HYDRA_LAUNCHER": "ssh",
+        "HYDRA_LAUNCHER_EXEC": shell,
+        "OMPI_MCA_plm_rsh_agent": shell,
+        "UCX_TLS": "tcp,self",
+    }
+    nodes.run(ROOT / "launch" / "hostfile.sh", hosts, env=env | mpirun(launcher) | probing(tmp_path))
+    found = [
+        (r["host"], r["local_rank"], r["sum"], r["ucx"]) for r in json.loads((tmp_path / "probe.json").read_text())
+    ]
+    assert found == [(host, local_rank, 10, "tcp,self") for host in ("n1", "n2") for local_rank in (0, 1)]
+
+
+def test_the_second_phase_waits_for_the_first_to_finish(small, tmp_path):
+    flags = [
+        "--global-batch-size",
+        4,
+        "--max-steps",
+        3,
+        "--eval-samples",
+        4,
+        "--phase1",
+        *small[:2],
+        "--vocab-size",
+        400,
+    ]
+    command = [ROOT / "launch" / "two-phases.sh", "bert-phase1", "bert-phase2", tmp_path, *flags]
+    env = {"PRETRAIN_PYTHON": sys.executable, "PRETRAIN_RANKS_PER_NODE": "1"}
+    finish(start([*command, "--stop-at-step", 2], env))
+    assert status(tmp_path / "phase1") == ("stopped", 2) and not (tmp_path / "phase2").exists()
+    output = finish(start(command, env))
+    assert status(tmp_path / "phase1") == status(tmp_path / "phase2") == ("finished", 3)
+    assert f"Model    {tmp_path / 'phase1'}" in output and "3 steps of 4 x 512" in output
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["launch/hostfile.sh", "--data", "x"], "HOSTFILE"),
+        (["launch/hostfile.sh", "absent"], "the hostfile absent is missing"),
+        (["launch/two-phases.sh", "bert-phase1", "--data", "x"], "CONFIG1 CONFIG2 FOLDER"),
+        (["slurm/submit", "--nodes=2", "train"], "many-nodes"),
+    ],
+)
+def test_a_wrong_call_gives_one_line(tmp_path, command, words):
+    [line] = finish(start([ROOT / command[0], *command[1:]], cwd=tmp_path), code=2).splitlines()
+    assert words in line
+
+
+def test_submit_asks_for_the_sites_gpus_except_to_prepare(tmp_path):
+    (tmp_path / "sbatch").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "sbatch").chmod(0o755)
+    env = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "PRETRAIN_RANKS_PER_NODE": "4"}
+    train, prepare = (finish(start([ROOT / "slurm" / "submit", job], env)).split() for job in ("one-node", "prepare"))
+    assert {"--ntasks-per-node=4", "--gpus-per-node=4"} <= set(train)
+    assert "--ntasks-per-node=4" in prepare and "--gpus-per-node=4" not in prepare
