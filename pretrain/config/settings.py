@@ -21,6 +21,8 @@ class ModelSettings(Section):
     """A preset (tiny, mini, small, base, large) or a config.json. Default: tiny."""
     init_from: str | None = None
     """Start from the weights and tokenizer of a finished run, a checkpoint, a transformers folder or a hub model."""
+    extend_vocab: int = Field(default=0, ge=0, le=100_000)
+    """With --init-from, add up to this many of the data's frequent words that the tokenizer splits."""
     weight_init: Literal["neighbours", "bert"] = "neighbours"
     """How a new model starts: with heads that already look at nearby tokens, or as published."""
     dropout: _Share | None = None

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pretrain.data import Batch, EvalSet, Tokenizer
+from pretrain.data import Batch, EvalSet
 from pretrain.model import Inputs
 from pretrain.parallel import Group
 from pretrain.trainer.masked_lm import MaskedLMEngine
@@ -36,6 +36,7 @@ def score(
     limit: int | None = None,
     unigram: NDArray[np.float64] | None = None,
     stop: Callable[[], bool] = lambda: False,
+    progress: Callable[[], None] = lambda: None,
 ) -> Scores | None:
     """Collective. `unigram` holds the words' log probabilities. None if `stop` comes true on any rank first."""
     totals = np.zeros(6)
@@ -50,6 +51,7 @@ def score(
         if batch is not None and batch.tokens:
             baseline = 0.0 if unigram is None else -unigram[batch.mlm_labels].sum()
             totals += [*_sums(engine, batch), baseline, len(batch.mlm_labels), len(batch.nsp_labels)]
+        progress()
     loss, right, right_pairs, baseline, targets, pairs = group.sum(totals.tolist())
     count = targets or float("nan")
     return Scores(
@@ -59,25 +61,6 @@ def score(
         nsp_accuracy=right_pairs / pairs if pairs else None,
         targets=int(targets),
     )
-
-
-def filled_masks(engine: MaskedLMEngine, eval_set: EvalSet, tokenizer: Tokenizer, count: int = 3) -> list[str]:
-    """The beginnings of a few held-out samples, each mask shown as [guess], or as [guess ≠ truth] when wrong."""
-    lines = []
-    for batch in eval_set.batches(0, 1, 1, count):
-        if not len(batch.mlm_labels):
-            continue
-        with _evaluating(engine):
-            inputs = Inputs.of(batch, engine.device)
-            guesses = next(_logits(engine, engine.model(inputs, engine.ops), inputs)).argmax(1).tolist()
-        start, pieces = max(0, int(batch.mlm_positions[0]) - 8), []
-        for place, guess, truth in list(zip(batch.mlm_positions, guesses, batch.mlm_labels, strict=False))[:3]:
-            words = [tokenizer.decode([word]).strip() for word in dict.fromkeys([guess, int(truth)])]
-            pieces += [tokenizer.decode(batch.input_ids[start:place]).strip(), f"[{' ≠ '.join(words)}]"]
-            start = place + 1
-        end = min([start + 4, *batch.mlm_positions[3:4]])
-        lines.append(" ".join(" ".join([*pieces, tokenizer.decode(batch.input_ids[start:end])]).split()))
-    return lines
 
 
 def _sums(engine: MaskedLMEngine, batch: Batch) -> list[float]:

@@ -1,7 +1,7 @@
 """From settings to a model, its data and a trainer that are ready to step."""
 
-import logging
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +10,9 @@ import torch
 
 from pretrain import optim
 from pretrain.config.settings import Settings
-from pretrain.data import Batch, TrainingData, load_data, load_tokenizer
+from pretrain.data import Batch, TrainingData
 from pretrain.errors import UserError
 from pretrain.model import Bert, ModelConfig, choose_ops
-from pretrain.model.start import look_at_neighbours, start_as_published
-from pretrain.model.stock import load_stock
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.run import defaults, origin, resume
@@ -23,8 +21,6 @@ from pretrain.trainer import StepResult, Trainer
 from pretrain.trainer.engine import Engine
 from pretrain.trainer.masked_lm import MaskedLMEngine, weigh
 from pretrain.trainer.precision import DTYPES
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,6 +32,7 @@ class Job:
     engine: MaskedLMEngine  # evaluates, whichever engine trains
     trainer: Trainer
     micro_batches: int
+    data_seconds: float  # spent opening the data, tokenizing included
 
     @property
     def max_steps(self) -> int:
@@ -78,23 +75,26 @@ def build_job(settings: Settings, group: Group, checkpoint: Checkpoint | None = 
         torch.use_deterministic_algorithms(True)
 
     source = None
-    if name := settings.init_from:  # a resumed run no longer needs what it began from
-        source = str(checkpoint.path) if checkpoint else group.on_root(lambda: origin.weights_source(name))
+    if checkpoint and settings.init_from:  # a resumed run no longer needs what it began from
+        source = str(checkpoint.path)
+    elif name := settings.init_from:
+        source = group.on_root(lambda: origin.weights_source(name))
     config = ModelConfig(**group.on_root(lambda: origin.model_config(settings, source).model_dump(exclude_unset=True)))
     settings = settings.model_copy(update={"objective": origin.objective_for(config, settings)})
     if checkpoint:
         resume.check_settings(checkpoint, settings)
 
-    data = _load_data(settings, config, source, group)
-    config = origin.fit_to(config, data.tokenizer, is_new=source is None)
+    started = time.perf_counter()
+    config, data, new_words = origin.data_for(config, settings, source, group, resuming=checkpoint is not None)
+    data_seconds = time.perf_counter() - started
     warmup_basis = checkpoint.record["warmup_basis"] if checkpoint else None
     settings = defaults.resolve(settings, config, data.samples_per_epoch, warmup_basis)
     if checkpoint:
         resume.check_contents(checkpoint, settings, identity(config, data))
 
     model = Bert(config)
-    if checkpoint is None:
-        group.on_root(lambda: _start(model, settings, data, source))  # the trainer gives the others rank 0's weights
+    if checkpoint is None:  # the trainer gives the other ranks rank 0's weights
+        group.on_root(lambda: origin.start(model, settings, data, source, new_words))
     model.to(device)
     if settings.objective == "mlm":
         model.freeze_sentence_head()
@@ -113,41 +113,8 @@ def build_job(settings: Settings, group: Group, checkpoint: Checkpoint | None = 
         if checkpoint.record["settings"]["precision"] != settings.precision:
             state["loss_scaler"] = trainer.loss_scaler.state_dict()
         trainer.load_state_dict(state)
-    return Job(settings, group, data, model, engine, trainer, defaults.micro_batches(settings, config, device, group))
-
-
-def _load_data(settings: Settings, config: ModelConfig, source: str | None, group: Group) -> TrainingData:
-    if source is not None:
-        group.on_root(lambda: _check_tokenizer(settings, source))
-        settings = settings.model_copy(update={"tokenizer": settings.tokenizer or source})
-    elif "vocab_size" in config.model_fields_set and not (settings.tokenizer or settings.vocab_size):
-        settings = settings.model_copy(update={"vocab_size": config.vocab_size})
-    return load_data(settings, group)
-
-
-def _check_tokenizer(settings: Settings, source: str) -> None:
-    """--tokenizer may supply one that a model's folder lacks, but not replace the model's own."""
-    if not settings.tokenizer:
-        return
-    try:
-        own = load_tokenizer(source, settings.cased)
-    except UserError:
-        return
-    if own.fingerprint != load_tokenizer(settings.tokenizer, settings.cased).fingerprint:
-        raise UserError(
-            f"--tokenizer {settings.tokenizer} is not the tokenizer of --init-from {settings.init_from}, "
-            "whose weights would then stand for other words: drop --tokenizer"
-        )
-
-
-def _start(model: Bert, settings: Settings, data: TrainingData, source: str | None) -> None:
-    start_as_published(model, settings.seed)
-    if source is not None:
-        if new := load_stock(model, source):
-            heads = dict.fromkeys(".".join(name.split(".")[:2]) for name in new)
-            log.info("%s lacks %s, which start new", settings.init_from, ", ".join(heads))
-    elif settings.weight_init == "neighbours":
-        look_at_neighbours(model, data.token_counts)
+    micro_batches = defaults.micro_batches(settings, config, device, group)
+    return Job(settings, group, data, model, engine, trainer, micro_batches, data_seconds)
 
 
 def _trainer(model: Bert, engine: MaskedLMEngine, settings: Settings, group: Group) -> Trainer:

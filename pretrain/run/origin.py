@@ -1,16 +1,19 @@
 """Where a run's model comes from: a preset or config.json, or the weights of another model."""
 
 import logging
-from pathlib import Path
+
+import torch
 
 from pretrain.config.settings import Settings
-from pretrain.data import Tokenizer
+from pretrain.data import TrainingData, load_data
+from pretrain.data.extend import Pieces, extend_tokenizer
 from pretrain.errors import UserError
-from pretrain.model import ModelConfig
-from pretrain.model.stock import read_stock_config
-from pretrain.run import history
-from pretrain.run.checkpoint import RECORD, Checkpoint
-from pretrain.run.folder import RunFolder
+from pretrain.evaluate import saved
+from pretrain.model import Bert, ModelConfig
+from pretrain.model.start import look_at_neighbours, start_as_published, unigram_log_probabilities
+from pretrain.model.stock import heads_of, load_stock, read_stock_config
+from pretrain.parallel import Group
+from pretrain.run.source import find_source
 
 log = logging.getLogger(__name__)
 
@@ -18,54 +21,70 @@ _SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermedia
 
 
 def weights_source(name: str) -> str:
-    """The folder or hub name that --init-from means."""
-    path = Path(name).expanduser()
-    if not path.is_dir():
-        if path.exists() or name.startswith(("/", ".", "~")):
-            raise UserError(f"--init-from {name} is not a folder")
-        return name
-    if (path / RECORD).exists():
-        return str(Checkpoint.open(path, verify=True).path)
-    folder = RunFolder(path)
-    if (status := folder.read_status()) is None:
-        return str(path)
-    if status["state"] != "finished":
-        steps = history.steps_in(folder)
-        other = f", or name a checkpoint, such as {history.path_of(folder, steps[-1])}" if steps else ""
-        raise UserError(f"--init-from {name}: that run has not finished ({status['state']}): finish it{other}")
-    return str(folder.model)
+    """The folder or hub name that --init-from means. A second phase must not start from half of the first."""
+    return find_source(name, only_finished=True).location
 
 
 def model_config(settings: Settings, source: str | None) -> ModelConfig:
-    """The model's shape, checked against the settings. A new model's vocabulary is settled by `fit_to`."""
+    """The model's shape, checked against the settings. A new model's vocabulary is settled by `data_for`."""
     if source is None:
+        if settings.extend_vocab:
+            raise UserError("--extend-vocab needs --init-from: a new model's vocabulary is made for its data already")
         config = ModelConfig.named(settings.model or "tiny")
     else:
         config = read_stock_config(source)
         asked = ModelConfig.named(settings.model) if settings.model else config
         if any(getattr(asked, name) != getattr(config, name) for name in _SHAPE):
             raise UserError(f"--model {settings.model} is not the shape of --init-from {settings.init_from}: drop one")
-    if settings.max_seq_length > config.max_length:
-        raise UserError(
-            f"--max-seq-length {settings.max_seq_length} is beyond the model's {config.max_length} positions"
-        )
+    saved.check_length(config, settings.max_seq_length)
     return config.with_dropout(settings.dropout)
 
 
 def objective_for(config: ModelConfig, settings: Settings) -> str:
-    if config.has_sentence_head and config.type_vocab_size > 1:
-        return settings.objective
     if settings.objective != "mlm" and "objective" in settings.model_fields_set:
-        raise UserError(f"this {config.model_type} model cannot take sentence pairs: use --objective mlm")
-    return "mlm"
+        saved.check_pairs(config)
+    return settings.objective if saved.takes_pairs(config) else "mlm"
 
 
-def fit_to(config: ModelConfig, tokenizer: Tokenizer, *, is_new: bool) -> ModelConfig:
-    if "vocab_size" in config.model_fields_set and tokenizer.vocab_size > config.vocab_size:
-        raise UserError(
-            f"the tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {config.vocab_size}"
-        )
-    if not is_new:
-        return config
-    size = config.vocab_size if "vocab_size" in config.model_fields_set else tokenizer.vocab_size
-    return config.model_copy(update={"vocab_size": size, "pad_token_id": tokenizer.pad_id})
+def data_for(
+    config: ModelConfig, settings: Settings, source: str | None, group: Group, *, resuming: bool
+) -> tuple[ModelConfig, TrainingData, Pieces]:
+    """Collective. The data under the model's tokenizer, the model with its vocabulary settled, and its new words."""
+    pieces: Pieces = {}
+    if source is None:
+        is_sized = "vocab_size" in config.model_fields_set
+        if is_sized and not (settings.tokenizer or settings.vocab_size):
+            settings = settings.model_copy(update={"vocab_size": config.vocab_size})
+        data = load_data(settings, group)
+        size = config.vocab_size if is_sized else data.tokenizer.vocab_size
+        config = config.model_copy(update={"vocab_size": size, "pad_token_id": data.tokenizer.pad_id})
+        saved.check_vocabulary(config, data.tokenizer)
+        return config, data, pieces
+
+    name = source  # a checkpoint has the extended tokenizer, which is no longer the one that --tokenizer names
+    if not (resuming and settings.extend_vocab):
+        name, tokenizer = saved.find_model_tokenizer(source, settings, group)
+        saved.check_vocabulary(config, tokenizer)
+        if settings.extend_vocab:
+            name, pieces = extend_tokenizer(tokenizer, settings.extend_vocab, settings, group)
+    data = load_data(settings.model_copy(update={"tokenizer": name}), group)
+    return config.model_copy(update={"vocab_size": max(config.vocab_size, data.tokenizer.vocab_size)}), data, pieces
+
+
+@torch.no_grad()
+def start(model: Bert, settings: Settings, data: TrainingData, source: str | None, pieces: Pieces) -> None:
+    """Set the first weights."""
+    start_as_published(model, settings.seed)
+    if source is None:
+        if settings.weight_init == "neighbours":
+            look_at_neighbours(model, data.token_counts)
+        return
+    new = load_stock(model, source)
+    table, bias = model.decoder
+    for word, parts in pieces.items():
+        table[word], bias[word] = table[parts].mean(0), bias[parts].mean()
+    if "cls.predictions.bias" in new:
+        frequencies = torch.from_numpy(unigram_log_probabilities(data.token_counts, len(bias)))
+        bias.copy_(frequencies - frequencies.mean())
+    if heads := heads_of(new):
+        log.info("These start new, since %s lacks them: %s", settings.init_from, ", ".join(heads))

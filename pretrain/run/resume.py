@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 # These decide what a step's number means, or what the saved tensors are.
 _FIXED = (
     "init_from",
+    "extend_vocab",
     "weight_init",
     "seed",
     "objective",

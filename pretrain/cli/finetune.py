@@ -1,0 +1,17 @@
+"""The `finetune` command."""
+
+import json
+
+from pretrain.cli.flags import parse
+from pretrain.config.commands import FinetuneSettings
+from pretrain.parallel import Group
+
+
+def main(argv: list[str], group: Group) -> int:
+    settings = parse(FinetuneSettings, argv, prog="finetune", positional="model")
+    from pretrain.evaluate.finetune import finetune
+    from pretrain.run.source import agree_on_source
+
+    result = finetune(agree_on_source(settings.model, settings.step, group), settings, group)
+    group.on_root(lambda: print(json.dumps(result), flush=True))
+    return 0
