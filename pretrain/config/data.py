@@ -51,6 +51,8 @@ class DataSettings(CorpusSettings):
     """Masked words with next-sentence prediction, or masked words alone on packed documents."""
     mask_rate: float = Field(default=0.15, gt=0, lt=1)
     """The share of tokens to predict."""
+    eval_mask_rate: float | None = Field(default=None, gt=0, lt=1)
+    """The same in evaluation, so that runs with different rates can be compared. Default: --mask-rate."""
     whole_word_masking: bool = False
     """Choose all pieces of a word together."""
     short_sequence_share: float = Field(default=0.0, ge=0, le=1)

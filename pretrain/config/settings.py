@@ -23,8 +23,8 @@ class ModelSettings(Section):
     """Start from the weights and tokenizer of a finished run, a checkpoint, a transformers folder or a hub model."""
     extend_vocab: int = Field(default=0, ge=0, le=100_000)
     """With --init-from, add up to this many of the data's frequent words that the tokenizer splits."""
-    weight_init: Literal["neighbours", "bert"] = "neighbours"
-    """How a new model starts: with heads that already look at nearby tokens, or as published."""
+    weight_init: Literal["neighbours", "corpus", "bert"] = "neighbours"
+    """How a new model starts: with heads that look at nearby tokens, with counted word vectors too, or as published."""
     dropout: _Share | None = None
     """Default: the model's own, which is 0.1 for the presets."""
 
@@ -51,8 +51,8 @@ class BatchSettings(Section):
 class UpdateSettings(Section):
     """Update"""
 
-    optimizer: Literal["adam", "lamb"] = "adam"
-    """Both have decoupled weight decay, and none on biases and norms."""
+    optimizer: Literal["adam", "lamb", "muon"] = "adam"
+    """muon is for the layers' matrices, with Adam for the rest. Weight decay is decoupled, and spares vectors."""
     learning_rate: Annotated[float, Field(ge=0)] | None = None
     """The peak rate. Default: from the model's width, 2e-3 for tiny to 2e-4 for base; a quarter with --init-from."""
     lr_schedule: Literal["constant", "linear", "cosine", "polynomial"] = "linear"

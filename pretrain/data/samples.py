@@ -70,9 +70,8 @@ class TextSamples:
         types = (positions >= np.repeat(lengths + 2, sizes)).astype(np.int64)
 
         sample_sizes, sample_starts = np.add.reduceat(sizes, firsts), offsets[firsts]
-        targets = choose_targets(
-            ids, sample_sizes, draw(keys, _TARGETS), tokenizer, settings.mask_rate, settings.whole_word_masking
-        )
+        rate = settings.mask_rate if training else settings.eval_mask_rate or settings.mask_rate
+        targets = choose_targets(ids, sample_sizes, draw(keys, _TARGETS), tokenizer, rate, settings.whole_word_masking)
         labels = ids[targets]
         if training:
             owner = np.searchsorted(sample_starts, targets, side="right") - 1

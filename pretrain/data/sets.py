@@ -60,6 +60,12 @@ class TrainingData:
             for source, numbers, keys in zip(*columns, strict=True)
         ]
 
+    def text(self, samples: int) -> tuple[Ints, Ints]:
+        """The stream's first samples, of one epoch at most, unmasked: ids, and their places in their sequences."""
+        batch = gather(self.sources, *self.locate(np.arange(min(samples, self.samples_per_epoch))), training=False)
+        batch.input_ids[batch.mlm_positions] = batch.mlm_labels
+        return batch.input_ids, batch.position_ids
+
     def locate(self, positions: Ints) -> tuple[Ints, Ints, Keys]:
         """The source, the number in it, and the random key of the samples at these positions of the stream."""
         order_key, source_key, content_key = draw(self.seed, np.arange(3)[:, None])

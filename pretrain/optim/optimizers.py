@@ -28,6 +28,10 @@ class Optimizer:
     def for_parameter(self, name: str, parameter: Tensor) -> Self:
         return dataclasses.replace(self, overrides={}, **self.overrides.get(name, {}))
 
+    def gain(self, divisor: float, norm: float) -> float:
+        """What unscales and clips a gradient that is `divisor` times too large, and whose true norm is `norm`."""
+        return 1 / (divisor * max(1.0, norm / (self.max_grad_norm or math.inf)))
+
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
@@ -65,3 +69,17 @@ class Lamb(Adaptive):
     """Adam's direction, scaled for each tensor by the ratio of the weight's norm to the direction's."""
 
     ratio_bounds: tuple[float, float] = (-math.inf, math.inf)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Muon(Adam):
+    """Nesterov momentum, made orthogonal, for the parameters named in `matrices`; Adam for all others."""
+
+    matrices: frozenset[str]  # usually `hidden_matrices(model)`
+    momentum: float = 0.95
+    update_size: float = 0.3  # the root mean square of an orthogonal update, in learning rates
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (0 <= self.momentum < 1 and 0 < self.update_size < math.inf):
+            raise ValueError("momentum must be in [0, 1), and update_size must be positive")

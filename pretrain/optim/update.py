@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pretrain import kernels
-from pretrain.optim.optimizers import Adam, Adaptive, Lamb, Optimizer
+from pretrain.optim.muon import MatrixUpdater
+from pretrain.optim.optimizers import Adam, Adaptive, Lamb, Muon, Optimizer
 from pretrain.parallel.buffers import FlatBuffers, Piece
 
 _LONG_AGO = 1e9  # a step count at which bias correction has no effect
@@ -52,7 +53,10 @@ class Updater:
         self._kernels = kernels.load() if self.moments and buffers.values.is_cpu else None
         self._numbers = {name: number for number, name in enumerate(buffers.parameters)}
         self._families: list[_Family] = []
+        self._matrices = MatrixUpdater(optimizer, buffers, self.moments[0]) if isinstance(optimizer, Muon) else None
         for piece in buffers.pieces:
+            if isinstance(optimizer, Muon) and piece.name in optimizer.matrices:
+                continue
             settings = optimizer.for_parameter(piece.name, buffers.parameters[piece.name])
             family = next((family for family in self._families if family.settings == settings), None)
             if family is None:
@@ -68,7 +72,7 @@ class Updater:
         buffers = self._buffers
         for family in self._families:
             settings, weights = family.settings, family.of_flat(buffers.values)
-            gain = 1 / (divisor * max(1.0, norm / (settings.max_grad_norm or math.inf)))
+            gain = settings.gain(divisor, norm)
             if isinstance(settings, Lamb):
                 assert self._direction is not None
                 direction = family.of_state(self._direction)
@@ -85,7 +89,9 @@ class Updater:
                 torch._foreach_add_(weights, family.of_flat(buffers.gradients), alpha=-learning_rate * gain)
         if self._direction is not None:
             self._follow_trust_ratios(self._direction, learning_rate)
-        if self._kernels is None or buffers.sharded:  # otherwise the kernel has done it in passing
+        if self._matrices is not None:
+            self._matrices.apply(learning_rate, divisor, norm)
+        if self._kernels is None or buffers.sharded or self._matrices:  # otherwise the kernel has done it in passing
             buffers.gradients.zero_()
         buffers.share_values()
 

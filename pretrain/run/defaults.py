@@ -36,7 +36,8 @@ def resolve(settings: Settings, config: ModelConfig, samples_per_epoch: int, war
     if settings.epochs:
         max_steps = math.ceil(settings.epochs * samples_per_epoch / settings.global_batch_size)
     proportion = _WARMUP if settings.warmup_proportion is None else settings.warmup_proportion
-    rate = 2e-3 * (128 / max(128, config.hidden_size)) ** 1.285 / (4 if settings.init_from else 1)
+    narrowest, power = (3e-3, 1.0) if settings.optimizer == "muon" else (2e-3, 1.285)
+    rate = narrowest * (128 / max(128, config.hidden_size)) ** power / (4 if settings.init_from else 1)
     open_settings = {
         "model": None if settings.init_from else "tiny",
         "learning_rate": float(f"{rate:.2g}"),

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from pretrain.config.settings import Settings
 from pretrain.data import Batch, TrainingData
 from pretrain.errors import UserError
 from pretrain.model import Bert, ModelConfig, choose_ops
+from pretrain.model.start import learn_from_counts
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.run import defaults, origin, resume
@@ -95,6 +97,8 @@ def build_job(settings: Settings, group: Group, checkpoint: Checkpoint | None = 
     model = Bert(config)
     if checkpoint is None:  # the trainer gives the other ranks rank 0's weights
         group.on_root(lambda: origin.start(model, settings, data, source, new_words))
+        if source is None and settings.weight_init == "corpus":
+            group.on_root(lambda: learn_from_counts(model, data, settings.max_seq_length, settings.seed))
     model.to(device)
     if settings.objective == "mlm":
         model.freeze_sentence_head()
@@ -125,7 +129,12 @@ def _trainer(model: Bert, engine: MaskedLMEngine, settings: Settings, group: Gro
         from pretrain.trainer.onnx_bert import onnx_engine
 
         chosen = onnx_engine(model, settings.precision)
-    optimizer = (optim.Lamb if settings.optimizer == "lamb" else optim.Adam)(
+    kinds: dict[str, Callable[..., optim.Adam | optim.Lamb]] = {
+        "adam": optim.Adam,
+        "lamb": optim.Lamb,
+        "muon": partial(optim.Muon, matrices=optim.hidden_matrices(model)),
+    }
+    optimizer = kinds[settings.optimizer](
         settings.learning_rate,
         betas=(settings.beta1, settings.beta2),
         epsilon=settings.epsilon,

@@ -20,6 +20,7 @@ _FIXED = (
     "objective",
     "max_seq_length",
     "mask_rate",
+    "eval_mask_rate",
     "whole_word_masking",
     "short_sequence_share",
     "global_batch_size",

@@ -1,0 +1,103 @@
+"""Muon against torch's, and against its formula on singular values in float64."""
+
+import copy
+
+import pytest
+import torch
+
+from pretrain import Trainer, optim
+from pretrain.parallel import buffers
+from tests.helpers import DEVICES, ROOT, launch
+
+
+def network(device="cpu"):
+    torch.manual_seed(0)
+    sizes = [(12, 40), (40, 12), (12, 40), (40, 3)]
+    return torch.nn.Sequential(*(part for size in sizes for part in (torch.nn.Linear(*size), torch.nn.Tanh()))).to(
+        device
+    )
+
+
+def loss_fn(model, step):
+    x = torch.randn(64, 12, generator=torch.Generator().manual_seed(step)).to(model[0].weight)
+    return (model(x) - x[:, :3]).square().mean() * (1 + 9 * (step % 2))
+
+
+def moved_by(model, **settings):
+    before, muon = (
+        copy.deepcopy(model.state_dict()),
+        optim.Muon(0.01, matrices=optim.hidden_matrices(model), **settings),
+    )
+    trainer = Trainer(model, loss_fn, muon, precision="fp32", loss_scaler=optim.LossScaler(128))
+    for step in range(6):
+        trainer.step([step])
+    return {name: weight - before[name] for name, weight in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_it_is_torchs_muon_on_the_matrices_and_adamw_on_the_rest(device):
+    theirs = network(device)
+    matrices = [theirs[number].weight for number in (0, 2, 4)]
+    rest = [{"params": [p], "weight_decay": 2.0 * (p.ndim > 1)} for p in set(theirs.parameters()) - set(matrices)]
+    both = (
+        torch.optim.Muon(matrices, 0.01, 2.0, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, 0.01, eps=1e-6),
+    )
+    for step in range(6):
+        theirs.zero_grad()
+        loss_fn(theirs, step).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        for each in both:
+            each.step()
+    start = network(device).state_dict()
+    for name, ours in moved_by(network(device), update_size=0.2, weight_decay=2.0).items():
+        expected = theirs.state_dict()[name] - start[name]
+        assert (ours - expected).norm() < 0.1 * expected.norm(), name  # torch's iteration is in bf16
+
+
+def test_the_formula():
+    start, theirs = network().state_dict(), network().double()
+    weights = {f"{number}.weight": theirs[number].weight for number in (0, 2, 4)}
+    momenta, decays = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0.5) | {"2.weight": 3.0}
+    rest = torch.optim.AdamW(set(theirs.parameters()) - set(weights.values()), 0.01, eps=1e-6, weight_decay=0)
+    for step in range(6):
+        theirs.zero_grad()
+        loss_fn(theirs, step).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        rest.step()
+        for name, weight in weights.items():
+            momenta[name] = 0.9 * momenta[name] + weight.grad
+            left, values, right = torch.linalg.svd(weight.grad + 0.9 * momenta[name], full_matrices=False)
+            values = values / values.norm()
+            for _ in range(5):
+                values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+            weight.data -= 0.01 * (decays[name] * weight.data + 0.3 * 40**0.5 * left * values @ right)
+    overrides = {"2.weight": {"weight_decay": 3.0}, "6.weight": {"weight_decay": 0.0}}
+    for name, ours in moved_by(network(), momentum=0.9, weight_decay=0.5, overrides=overrides).items():
+        torch.testing.assert_close(ours, theirs.state_dict()[name].float() - start[name], atol=1e-5, rtol=0)
+
+
+def test_embeddings_classifiers_and_frozen_weights_are_not_hidden_matrices():
+    layers = {name: torch.nn.Linear(16, 2 if name == "classes" else 16) for name in ("out", "mix", "classes", "frozen")}
+    model = torch.nn.ModuleDict(layers | {"words": torch.nn.Embedding(16, 16)})
+    model["out"].weight = model["words"].weight
+    model["frozen"].requires_grad_(False)
+    assert optim.hidden_matrices(model) == {"mix.weight"}
+    with pytest.raises(ValueError, match=r"frozen\.weight, mix\.bias"):
+        Trainer(model, loss_fn, optim.Muon(matrices=frozenset({"mix.bias", "frozen.weight"})))
+
+
+def test_ranks_and_sharding_only_split_the_work():
+    assert "the same" in launch("-m", "tests.optim.test_muon", ranks=3, cwd=ROOT)
+
+
+if __name__ == "__main__":
+    from pretrain.parallel import Group, connect
+    from tests.trainer import scenarios
+
+    group, names = connect(), optim.hidden_matrices(scenarios.bert_trainer(Group()).model)
+    for buffers.BUCKET_ELEMENTS in (2000, 1 << 20):  # parts that cut through matrices, and a rank with few of them
+        for zero in (False, True):
+            scenarios.ranks_only_split_the_work(group, optim.Muon(3e-3, matrices=names, epsilon=1e-4), zero=zero)
+    group.on_root(lambda: print("the same"))
+    group.close()
