@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -120,6 +121,9 @@ def _read(path: Path, columns: tuple[str, ...], label: str, encoding: str) -> tu
             "%s: left out %d of %d rows, which lack a text or a %s", path, left_out, left_out + len(kept), label
         )
     *by_column, labels = map(list, zip(*kept, strict=True))
+    for name, values in zip(columns, by_column, strict=True):
+        if not any(values):
+            raise UserError(f"{path}: the column {name!r} is empty: name the one with the text, with --text-column")
     return by_column, labels
 
 
@@ -157,6 +161,16 @@ def _classes(path: Path, column: str, labels: list[str], was_asked: bool) -> lis
             f"{path} has {len(names):,} different values of {column} in {len(labels):,} examples, too many for "
             "classes: pass --task score, or another --label-column"
         )
+    counts = Counter(map(_key, labels))
+    words = [key for key in counts if key[0] == math.inf]
+    if words and sum(counts[key] for key in words) < len(labels) / 2 and not was_asked:
+        raise UserError(
+            f"{path}: most values of {column} are numbers, but one is {names[words[0]][:40]!r}: "
+            "correct or empty that cell or, if it is a class, pass --task classes"
+        )
+    # A row of totals or a typing error would otherwise pass for a class.
+    if lone := [names[key][:40] for key, count in counts.items() if count == 1]:
+        log.warning("%s: classes with only one example: %s", path, ", ".join(map(repr, lone[:10])))
     return [f"{key[0]:.0f}" if key[0].is_integer() else names[key] for key in sorted(names)]
 
 
