@@ -44,7 +44,7 @@ def layout(eval_sets: Sequence[str], *, pairs: bool, scaled: bool) -> Summary:
     pace = {
         "Tokens a second": ["train/tokens_per_second"],
         "Seconds computing": ["train/compute_seconds"],
-        "Seconds waiting for ranks": ["train/exchange_seconds"],
+        "Seconds in exchange and update": ["train/exchange_seconds"],
         "Seconds waiting for data": ["train/data_seconds"],
     }
     whole = layout_pb2.Layout()

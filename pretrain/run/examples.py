@@ -48,11 +48,13 @@ class Examples:
         tokenizer, ids = self._tokenizer, _unmasked(batch)[:512]
         kinds, ordinary = tokenizer.breaks(ids), tokenizer.ordinary[ids]
         whole = (kinds > 0) & np.append(kinds[1:] > 0, True)
-        plain = whole & np.array([tokenizer.decode([each]).strip().isalpha() for each in ids])
+        texts = [tokenizer.decode([each]).strip() for each in ids]
+        plain = whole & np.array([text.isalpha() for text in texts])
+        opens = ordinary & ~np.char.startswith(texts, "##")  # a window may begin in the middle of a word
         masked = np.isin(np.arange(len(ids)), batch.mlm_positions)
         ends = np.append(np.flatnonzero(~ordinary | (kinds == SENTENCE)), len(ids))
         passages = []
-        for start in np.flatnonzero(ordinary & ((kinds == SENTENCE) | ~np.roll(ordinary, 1))).tolist():
+        for start in np.flatnonzero(opens & ((kinds == SENTENCE) | ~np.roll(ordinary, 1))).tolist():
             end = stop = int(ends[ends > start][0])
             if end > start + _LONGEST:
                 stop = start + 1 + int(np.append(0, np.flatnonzero(kinds[start + 1 : start + _LONGEST + 1]))[-1])

@@ -50,6 +50,7 @@ class Spike(Rule):
     title = "the loss spiked"
     excess: float = 0.0
     before: float = 0.0
+    noise: float = 0.0  # as it was before, since the spike itself widens the trend's
 
     def look(self, row: Row, loss: float | None, trend: Trend, facts: Facts) -> Problem | None:
         if loss is None or trend.steps < _SETTLED:
@@ -58,9 +59,9 @@ class Spike(Rule):
             self.active, self.excess = max(loss, trend.level) > self.before + 0.1 + trend.noise, 0.0
             return None
         if not self.excess:
-            self.before = trend.level
-        self.excess = max(0.0, self.excess + loss - self.before - 0.15 - 2 * trend.noise)
-        if self.excess < 0.5 + 4 * trend.noise:
+            self.before, self.noise = trend.level, trend.noise
+        self.excess = max(0.0, self.excess + loss - self.before - 0.15 - 2 * self.noise)
+        if self.excess < 0.5 + 4 * self.noise:
             return None
         return Problem(
             f"it jumped from {self.before:.2f} to {loss:.2f}",

@@ -14,12 +14,12 @@ _RULES: dict[str, type[Rule]] = {
     "diverged": Divergence,
     "loss_scale": ScaleCollapse,
     "overfitting": Overfitting,
-    "stuck": Stuck,
     "spike": Spike,
+    "stuck": Stuck,
     "slow_rank": SlowRank,
     "starved_loader": StarvedLoader,
 }
-_EXPLAINED_BY = {"spike": ("diverged",), "stuck": ("diverged", "overfitting"), "overfitting": ("diverged",)}
+_EXPLAINED_BY = {"spike": ("diverged",), "stuck": ("diverged", "overfitting", "spike"), "overfitting": ("diverged",)}
 
 
 class Finding(NamedTuple):

@@ -54,7 +54,9 @@ def _losses(axes: Axes, review: Review) -> None:
         values = np.array([eval_losses(row, facts)[name] for row in rows], dtype=float)
         label = f"held-out: {name}" if facts.has_eval_data else "held-out"
         colour, marker = _SET_COLOURS[number % len(_SET_COLOURS)], "o" * (len(rows) < 60)
-        axes.plot([row["step"] for row in rows], values, color=colour, marker=marker, markersize=5, label=label)
+        axes.plot(
+            np.array([row["step"] for row in rows]), values, color=colour, marker=marker, markersize=5, label=label
+        )
     unigram = rows[-1]["unigram_loss"] if rows else facts.unigram_loss
     # A trained model is so far below that the line would only flatten its curves.
     if unigram and not (facts.eval_before and np.nanmax(losses, initial=0) < unigram - 1):
@@ -73,7 +75,7 @@ def _step_time(axes: Axes, review: Review) -> None:
     later = slice(min(1, review.steps - 1), None)  # the first step warms up, and would dwarf the rest
     names = ("step", "seconds", "compute_seconds", "data_seconds")
     steps, whole, compute, data = (np.nan_to_num(_means(review.columns[name][later], 100)) for name in names)
-    parts = {"compute": compute, "ranks": np.maximum(0, whole - compute - data), "data": data}
+    parts = {"compute": compute, "exchange": np.maximum(0, whole - compute - data), "data": data}
     axes.stackplot(steps, *parts.values(), labels=list(parts), colors=(_BLUE, *_SET_COLOURS[:2]), linewidth=0)
     axes.set_ylim(0, 1.3 * whole.max() or 1)
     axes.set_title("Seconds a step", loc="left", size=10)

@@ -82,7 +82,8 @@ def _pace(review: Review) -> list[str]:
     )
     compute, data = (np.nansum(columns[name][later]) / seconds.sum() for name in ("compute_seconds", "data_seconds"))
     if compute:
-        line += f": {compute:.0%} computing, {max(0, 1 - compute - data):.0%} waiting for ranks, {data:.0%} for data"
+        rest = max(0, 1 - compute - data)
+        line += f": {compute:.0%} computing, {rest:.0%} in exchange and update, {data:.0%} waiting for data"
     left = review.monitor.facts.max_steps - columns["step"][-1]
     if left <= 0 or review.status["state"] == "failed":
         return [line]
