@@ -1,0 +1,63 @@
+"""How close `check` comes: its predicted time and memory against those of the run itself.
+
+    python benchmarks/check.py [--ranks N] [mini] [base]
+
+The machine should be otherwise idle. Memory is the peak resident set of the largest rank, as the kernel reports it.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+RUNS = {
+    "mini": ["--max-steps", "80", "--eval-every", "40"],
+    "base": ["--max-steps", "14", "--global-batch-size", "8", "--micro-batch-size", "4", "--eval-samples", "16"],
+}
+UNITS = {"ms": 0.001, "s": 1, "min": 60, "h": 3600, "MiB": 1, "GiB": 1024}
+
+
+def measure(command: list[str]) -> tuple[str, float, float]:
+    """The output, the seconds and the MiB."""
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(output)
+    return output, time.perf_counter() - started, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 1024)
+
+
+def predicted(output: str, label: str) -> float:
+    number, unit = re.search(rf"^{label} +([\d.]+) (\w+)", output, re.MULTILINE).groups()
+    return float(number) * UNITS[unit]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=list(RUNS), help=" or ".join(RUNS))
+    parser.add_argument("--ranks", type=int, default=1)
+    arguments = parser.parse_args()
+    launcher = ["mpirun", "-np", str(arguments.ranks)] if arguments.ranks > 1 else []
+    command = [*launcher, sys.executable, "-m", "pretrain"]
+    print("| Model | Predicted time | Real time | Error | Predicted memory | Real memory | Error | `check` took |")
+    print("|---|---|---|---|---|---|---|---|")
+    for model in arguments.models:
+        with tempfile.TemporaryDirectory() as folder:
+            flags = ["--model", model, "--device", "cpu", "--output-dir", str(Path(folder, "run")), *RUNS[model]]
+            output, check_seconds, _ = measure([*command, "check", *flags])
+            _, seconds, memory = measure([*command, *flags])
+        said_seconds, said_memory = predicted(output, "Time"), predicted(output, "Memory")
+        print(
+            f"| `{model}` | {said_seconds:.1f} s | {seconds:.1f} s | {said_seconds / seconds - 1:+.0%} "
+            f"| {said_memory:,.0f} MiB | {memory:,.0f} MiB | {said_memory / memory - 1:+.0%} | {check_seconds:.0f} s |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""The `export` command."""
+
+import os
+import re
+import signal
+
+import numpy as np
+import pytest
+import torch
+import transformers
+import yaml
+from markdown_it import MarkdownIt
+
+from pretrain.errors import UserError
+from pretrain.evaluate.output import new_folder
+from pretrain.run import export
+from tests.evaluate.published import BASES, FAMILIES, TEXT, publish
+from tests.helpers import cli, hub_model, metrics, weights
+
+TEXTS = ["The name is bound to a value, in the class.", "It is.", "An object has a type."]
+ODD_NAME = "``` <img src=x> | *notes*.txt"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, small):
+    folder = tmp_path_factory.mktemp("private")
+    (folder / ODD_NAME).write_text(TEXT)
+    cli(*small, "--data", folder / ODD_NAME, "--max-steps", 4, "--keep-every", 2, "--output-dir", folder / "run")
+    return folder / "run"
+
+
+def run_the_cards_example(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    exec(re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1], names := {})
+    return names
+
+
+@torch.no_grad()
+def assert_onnx_matches_stock(folder, source, kind, tolerance=1e-4):
+    session = pytest.importorskip("onnxruntime").InferenceSession(folder / "model.onnx")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = getattr(transformers, kind).from_pretrained(source)
+    for texts in ([TEXTS], [TEXTS[:1], TEXTS[1:2]]):
+        inputs = tokenizer(*texts, padding=True, return_tensors="np")
+        expected = model(**{name: torch.tensor(ids) for name, ids in inputs.items()})[0].numpy()
+        ours, real = session.run(None, dict(inputs))[0], inputs["attention_mask"] == 1 if expected.ndim == 3 else ...
+        np.testing.assert_allclose(ours[real], expected[real], atol=tolerance)
+    tokenizer.padding_side = "left"
+    left = session.run(None, dict(tokenizer(TEXTS, padding=True, return_tensors="np")))[0][1]
+    alone = session.run(None, dict(tokenizer(TEXTS[1:2], return_tensors="np")))[0][0]
+    np.testing.assert_allclose(left[-len(alone) :], alone, atol=tolerance)
+
+
+def test_a_run_becomes_a_folder_with_its_weights_and_a_card(run, tmp_path, monkeypatch):
+    cli("export", run, "--output-dir", tmp_path / "model")
+    assert weights(tmp_path) == weights(run)
+    assert not any("optimizer" in path.name for path in (tmp_path / "model").iterdir())
+    card, last = (tmp_path / "model/README.md").read_text(), metrics(run)[-1]
+    assert "4 of 4 planned steps" in card and str(run.parent) not in card
+    assert all(f"`{name}` | {last[name]:.4f}" in card for name in ("eval_mlm_loss", "eval_mlm_accuracy"))
+    assert run_the_cards_example(tmp_path / "model", monkeypatch)["run"].task == "fill-mask"
+
+
+def test_users_text_stays_text_in_the_card(run, tmp_path):
+    cli("export", run, "--step", 2, "--output-dir", tmp_path / ODD_NAME)
+    card = (tmp_path / ODD_NAME / "README.md").read_text()
+    assert "2 of 4 planned steps" in card and "was not evaluated" in card
+    assert "<img" not in MarkdownIt().render(card)
+    recipe = yaml.safe_load(next(block.content for block in MarkdownIt().parse(card) if block.info == "yaml"))
+    assert (recipe["data"], recipe["max_seq_length"]) == ([ODD_NAME], 32)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *((family, "AutoModelForMaskedLM") for family in FAMILIES[:2]),
+        *((family, "AutoModelForSequenceClassification") for family in FAMILIES[::2]),
+        ("bert", "AutoModel"),
+    ],
+)
+def test_onnx_takes_any_batch_and_answers_as_stock_transformers(family, kind, tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    source, folder = publish(tmp_path / "source", family, kind), tmp_path / "onnx"
+    cli("export", source, "--format", "onnx", "--output-dir", folder, *["--no-head"] * (kind == "AutoModel"))
+    assert_onnx_matches_stock(folder, source, kind)
+    assert run_the_cards_example(folder, monkeypatch)["last_hidden_state"].shape[::2] == (2, 32)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", BASES)
+def test_published_models_export_to_onnx(name, tmp_path):
+    pytest.importorskip("onnxruntime")
+    cli("export", hub_model(name), "--format", "onnx", "--output-dir", tmp_path)
+    assert_onnx_matches_stock(tmp_path, name, "AutoModelForMaskedLM", tolerance=5e-3)
+    (tmp_path / "model.onnx").unlink()
+
+
+@pytest.mark.parametrize(("format", "writer"), [("hf", "save_stock"), ("onnx", "write_onnx")])
+def test_an_export_that_answers_otherwise_leaves_nothing(format, writer, run, tmp_path, monkeypatch):
+    if format == "onnx":
+        pytest.importorskip("onnxruntime")
+    write = getattr(export, writer)
+
+    def write_another(model, *arguments):
+        bias = model.cls.predictions.bias.data
+        bias[7] += 0.01
+        write(model, *arguments)
+        bias[7] -= 0.01
+
+    monkeypatch.setattr(export, writer, write_another)
+    with pytest.raises(UserError, match=r"logits is off by 0\.01"):
+        cli("export", run, "--format", format, "--output-dir", tmp_path / "new")
+    assert not list(tmp_path.iterdir())
+
+
+def test_nothing_is_overwritten_and_an_empty_folder_is_filled(run, tmp_path):
+    inode = tmp_path.stat().st_ino
+    cli("export", run, "--output-dir", tmp_path)
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert tmp_path.stat().st_ino == inode and len({path.stat().st_mode for path in files}) == 1
+    for target, message in [
+        ("", "already exists"),
+        ("config.json", "already exists"),
+        ("config.json/x", "cannot write"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            cli("export", run, "--step", 2, "--output-dir", tmp_path / target)
+    assert files == {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+
+def test_a_model_without_its_head_is_not_given_a_random_one(tmp_path):
+    with pytest.raises(UserError, match="--no-head"):
+        cli("export", publish(tmp_path / "source", kind="AutoModel"), "--output-dir", tmp_path / "new")
+
+
+def test_a_signal_clears_the_scratch_folder_before_its_handler_runs(tmp_path):
+    seen = []
+
+    def handler(*_):
+        seen.append(list(tmp_path.iterdir()))
+        raise SystemExit
+
+    previous = signal.signal(signal.SIGTERM, handler)
+    try:
+        with pytest.raises(SystemExit), new_folder(tmp_path / "new") as scratch:
+            (scratch / "half").touch()
+            os.kill(os.getpid(), signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert seen == [[]]
