@@ -48,7 +48,7 @@ def _start_mpi(launcher: Launcher) -> Any:
         library = " ".join(re.split(r"[,\n\0]", mpi.Get_library_version())[0].split())
         # Checked before MPI starts, which would end the process with an internal error.
         foreign = library.startswith(
-            {OPEN_MPI: ("MPICH", "MVAPICH", "Intel"), MPICH: "Open MPI"}.get(launcher.name, ())
+            {OPEN_MPI: ("MPICH", "MVAPICH", "Intel"), MPICH: ("Open MPI",)}.get(launcher.name, ())
         )
         if not foreign and not mpi.Is_initialized():
             mpi.Init_thread()

@@ -11,19 +11,23 @@ from pretrain.parallel.transport import Transport, Wait, done
 
 
 class MpiTransport(Transport):
+    """MPI has no 16-bit sum, so such tensors travel as fp32."""
+
     name = "MPI"
 
     def __init__(self, group: MpiGroup) -> None:
         self._group = group
 
     def all_reduce(self, tensor: Tensor) -> Wait:
-        self._run("Allreduce", self._group.mpi.IN_PLACE, tensor.numpy())
+        self._run("Allreduce", self._group.mpi.IN_PLACE, (wide := _widened(tensor)).numpy())
+        if wide is not tensor:
+            tensor.copy_(wide)
         return done
 
     def reduce_scatter(self, tensor: Tensor) -> Wait:
         part = tensor.chunk(self._group.size)[self._group.rank]
-        total = torch.empty_like(part)
-        self._run("Reduce_scatter_block", tensor.numpy(), total.numpy())
+        wide = _widened(tensor)
+        self._run("Reduce_scatter_block", wide.numpy(), (total := wide.new_empty(len(part))).numpy())
         part.copy_(total)
         return done
 
@@ -44,3 +48,7 @@ class MpiTransport(Transport):
             request = getattr(group.world, f"I{operation.lower()}")(*arguments)
             while not request.Test():
                 os.sched_yield()
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

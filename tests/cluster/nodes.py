@@ -55,6 +55,8 @@ class Nodes(ExitStack):
             pytest.skip(f"needs veth devices: {answer}")
         for name, address in ADDRESSES.items():
             self.run("sh", "-c", f"ip addr add {address}/24 dev eth0 && ip link set eth0 up", node=name)
+        # The kernel reports a carrier up to a second later, and MPI ignores a link without one.
+        wait_for(lambda: all("state UP" in self.run("ip", "link", "show", "eth0", node=name) for name in ADDRESSES))
 
     def enter(self, node="n1", cwd=None):
         return ["nsenter", "--net", "--uts", "--ipc", "--mount", f"--target={self.pids[node]}", f"--wd={cwd or '/'}"]
