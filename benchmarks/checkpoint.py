@@ -10,7 +10,7 @@ import torch
 
 from pretrain import Trainer
 from pretrain.config.settings import Settings
-from pretrain.model import Bert, ModelConfig
+from pretrain.model import ModelConfig, build_model
 from pretrain.parallel import Group, connect
 from pretrain.run.folder import RunFolder
 from pretrain.run.job import build_job
@@ -22,16 +22,14 @@ RECORD = {"regular": True, "permanent": False, "eval_loss": None}
 def optimizer_memory(group: Group) -> None:
     """The growth of resident memory as a trainer is made, less its gradients, which are as large as the weights."""
     for zero in (False, True):
-        model = Bert(ModelConfig.named("base"))
+        model = build_model(ModelConfig.named("base"))
         weights = sum(parameter.detach().zero_().nbytes for parameter in model.parameters())
         before = psutil.Process().memory_info().rss
         trainer = Trainer(model, lambda *_: torch.zeros(()), zero=zero, group=group)
         state = sum(moment.nbytes for moment in trainer.updater.moments)
         grown = max(group.gather(psutil.Process().memory_info().rss - before - weights))
         if group.rank == 0:
-            print(
-                f"{group.size} ranks, zero={zero}: Adam's state {state / 2**20:.0f} MB a rank; resident {grown / 2**20:.0f} MB"
-            )
+            print(f"{group.size} ranks, zero={zero}: moments {state >> 20} MB a rank, resident {grown >> 20} MB")
         del trainer, model
 
 

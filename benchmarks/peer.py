@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer` at its best, on the batches of one of our runs: `python -m benchmarks.peer eager|compiled FLAGS`.
+"""Hugging Face's `Trainer` at its best, on the batches of our run: `python -m benchmarks.peer eager|compiled FLAGS`.
 
 Like a run of ours, it appends a row to metrics.jsonl and writes TensorBoard after each step.
 """
@@ -20,23 +20,21 @@ from pretrain.data import Batch, load_data
 from pretrain.parallel import Group
 
 
-def padded_to_longest(batch: Batch) -> dict[str, torch.Tensor]:
+def padded_to_longest(batch: Batch, size: int) -> dict[str, torch.Tensor]:
+    """The ends of books now and then add a row to `size`. The peer is spared it, and so a recompilation."""
     lengths = np.diff(batch.offsets)
     real = np.arange(lengths.max()) < lengths[:, None]
     labels = np.full(batch.tokens, -100)
     labels[batch.mlm_positions] = batch.mlm_labels
     rows = {"attention_mask": torch.from_numpy(real).long()}
-    for name, values in {
-        "input_ids": batch.input_ids,
-        "token_type_ids": batch.token_type_ids,
-        "labels": labels,
-    }.items():
+    types = {"token_type_ids": batch.token_type_ids} if len(batch.nsp_labels) else {}
+    for name, values in {"input_ids": batch.input_ids, "labels": labels, **types}.items():
         table = np.full(real.shape, -100 if name == "labels" else 0)
         table[real] = values
         rows[name] = torch.from_numpy(table)
     if len(batch.nsp_labels):
         rows["next_sentence_label"] = torch.from_numpy(batch.nsp_labels)
-    return rows
+    return {name: values[:size] for name, values in rows.items()} if len(lengths) <= 2 * size else rows
 
 
 def main(mode: str, flags: list[str]) -> None:
@@ -49,9 +47,8 @@ def main(mode: str, flags: list[str]) -> None:
     class Batches(torch.utils.data.IterableDataset):
         def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
             for step in range(settings.max_steps):
-                yield from map(
-                    padded_to_longest, data.batches(step, settings.global_batch_size, rank, size, accumulation)
-                )
+                for batch in data.batches(step, settings.global_batch_size, rank, size, accumulation):
+                    yield padded_to_longest(batch, settings.global_batch_size // (size * accumulation))
 
     class Peer(transformers.Trainer):
         def get_train_dataloader(self) -> Any:
@@ -63,8 +60,9 @@ def main(mode: str, flags: list[str]) -> None:
                 with (settings.output_dir / "metrics.jsonl").open("a") as file:
                     print(json.dumps({"step": state.global_step, "loss": logs.get("loss")}), file=file)
 
-    config = transformers.BertConfig(**json.loads(Path(settings.model).read_text()), attn_implementation="sdpa")
-    model = (transformers.BertForMaskedLM if settings.objective == "mlm" else transformers.BertForPreTraining)(config)
+    config = transformers.AutoConfig.for_model(**json.loads(Path(settings.model).read_text()), sparse_prediction=True)
+    task = transformers.AutoModelForMaskedLM if settings.objective == "mlm" else transformers.AutoModelForPreTraining
+    model = task.from_config(config, attn_implementation="sdpa")  # of the two, only ModernBERT can predict sparsely
     arguments = transformers.TrainingArguments(
         output_dir=str(settings.output_dir),
         max_steps=settings.max_steps,
@@ -79,6 +77,7 @@ def main(mode: str, flags: list[str]) -> None:
         ddp_backend=None if size == 1 else "nccl" if on_gpu else "gloo",
         ddp_find_unused_parameters=False,
         logging_steps=1,
+        logging_nan_inf_filter=False,
         report_to="tensorboard",
         save_strategy="no",
         disable_tqdm=True,

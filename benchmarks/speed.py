@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from pretrain.parallel import Group
 OURS, EAGER, COMPILED = "pretrain", "Trainer, eager", "Trainer, compiled"
 FP16, TORCH_PRODUCTS, ONNX = "pretrain, fp16", "pretrain, torch's products", "pretrain, ONNX Runtime"
 NO_COMPILER, TWO_RANKS, DDP = "pretrain, no compiler", "pretrain, 2 ranks", "Trainer, DDP on 2 ranks"
+WORDS = 30522
 USUAL = (OURS, TORCH_PRODUCTS, EAGER, COMPILED)
 
 
@@ -50,13 +52,15 @@ CASES = {
         "mini-512": Case("mini", 4, 512),
         "base": Case("base", 8, 128),
         "packed": Case("mini", 16, 128, sentences=True),
+        "modern": Case("modern-mini", 16, 128),
         "memory": Case("mini", 64, 128, (OURS, EAGER, COMPILED)),
         "ranks": Case("mini", 16, 128, (OURS, TWO_RANKS, EAGER, DDP), accumulation=8),
     },
     "cuda": {
-        "base": Case("base", 128, 128, (OURS, EAGER, COMPILED)),
-        "base-512": Case("base", 32, 512, (OURS, EAGER, COMPILED)),
-        "packed": Case("base", 32, 128, (OURS, EAGER, COMPILED), sentences=True),
+        "base": Case("base", 192, 128, (OURS, EAGER, COMPILED)),
+        "base-512": Case("base", 48, 512, (OURS, EAGER, COMPILED)),
+        "packed": Case("base", 48, 128, (OURS, EAGER, COMPILED), sentences=True),
+        "modern": Case("modern-base", 48, 512, (OURS, EAGER, COMPILED)),
         "ranks": Case("base", 128, 128, (OURS, TWO_RANKS, EAGER, DDP), accumulation=8),
     },
 }
@@ -67,6 +71,7 @@ def flags_of(case: Case, options: argparse.Namespace, scratch: Path, ranks: int)
     source = ["--data", options.sentences, "--text-column", "sentence", "--objective", "mlm"]
     if not case.sentences:
         source = ["--data", options.data, "--document-break", "file"] if options.data else []
+        source += ["--objective", "mlm"] * case.model.startswith("modern")
     values = {
         "model": scratch / "config.json",
         "device": options.device,
@@ -76,7 +81,7 @@ def flags_of(case: Case, options: argparse.Namespace, scratch: Path, ranks: int)
         "gradient-accumulation-steps": case.accumulation,
         "learning-rate": 1e-4,
         "max-steps": 10**6,
-        **({"tokenizer": options.tokenizer} if options.tokenizer else {"vocab-size": 30522}),
+        **({"tokenizer": options.tokenizer} if options.tokenizer else {"vocab-size": WORDS}),
     }
     return [*source, *(f"--{name}={value}" for name, value in values.items())]
 
@@ -99,7 +104,7 @@ def start(name: str, flags: list[str], folder: Path) -> Contender:
     }
     extra = {FP16: ["--precision=fp16"], ONNX: ["--engine=onnxruntime"]}.get(name, [])
     env = {TORCH_PRODUCTS: {"PRETRAIN_KERNELS": "torch-products"}, NO_COMPILER: {"PRETRAIN_KERNELS": "0"}}.get(name, {})
-    env |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     return Contender([*commands.get(name, ours), *flags, *extra, f"--output-dir={folder}"], env, folder)
 
 
@@ -118,9 +123,17 @@ def best_matmul_rate(device: torch.device) -> float:
     return max(rates)
 
 
+def gpu_memory_freed_by(end: Callable[[], None]) -> int:
+    before = torch.cuda.mem_get_info()[0]
+    end()
+    time.sleep(1)  # the driver clears up after the process has gone
+    return torch.cuda.mem_get_info()[0] - before
+
+
 def measure(case: Case, options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, float]]:
     config, device = ModelConfig.named(case.model), torch.device(options.device)
-    (scratch / "config.json").write_text(config.model_dump_json())
+    config = config.model_copy(update={"vocab_size": WORDS})
+    (scratch / "config.json").write_text(config.with_tokens(0, 2, 3).model_dump_json(exclude_none=True))
     data = load_data(parse(Settings, flags_of(case, options, scratch, 1)), Group())
     cores = os.cpu_count() if device.type == "cpu" else torch.cuda.device_count()
     absent = {*options.without, *([TWO_RANKS, DDP] * (cores < 2))}
@@ -130,17 +143,16 @@ def measure(case: Case, options: argparse.Namespace, scratch: Path) -> dict[str,
     contenders, memory, turns, peak = {}, {}, {name: [] for name in ranks}, 0.0
     with contextlib.ExitStack() as stack:
         for number, name in enumerate(ranks):
-            free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else 0
             contenders[name] = start(name, flags_of(case, options, scratch, ranks[name]), scratch / f"run-{number}")
             stack.callback(contenders[name].end)
-            contenders[name].take_turn(0, 4 if name == COMPILED else 2 if case.accumulation == 1 else 1)  # warm up
-            if device.type == "cuda":
-                memory[name] = free - torch.cuda.mem_get_info()[0]
+        for name, contender in contenders.items():  # warm up
+            contender.take_turn(0, 4 if name == COMPILED else 2 if case.accumulation == 1 else 1)
         for _ in range(options.rounds):
             peak = max(peak, best_matmul_rate(device))
             for name, contender in contenders.items():
                 turns[name].append(contender.take_turn(options.seconds))
-        memory = memory or {name: contender.peak_memory() for name, contender in contenders.items()}
+        for name, contender in contenders.items():
+            memory[name] = gpu_memory_freed_by(contender.end) if device.type == "cuda" else contender.peak_memory()
 
     results = {}
     for name, count in ranks.items():
@@ -201,9 +213,7 @@ def main() -> None:
     torch.set_num_threads(1)
     cases = CASES[options.device]
     results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
-    print(
-        f"{'case':9}{'contender':28}{'tokens/s':>10}{'spread':>8}{'speed-up':>10}{'of limit':>10}{'GFLOP/s':>9}{'peak MB':>9}"
-    )
+    print(f"{'case':9}{'contender':28}  tokens/s  spread  speed-up  of limit  GFLOP/s  peak MB")
     for name in options.cases or [name for name, case in cases.items() if options.sentences or not case.sentences]:
         with tempfile.TemporaryDirectory() as scratch:
             results[name] = measure(cases[name], options, Path(scratch))

@@ -48,6 +48,8 @@ class Contender:
         return max(int(peak[1]) * 1024 for peak in peaks if peak)
 
     def end(self) -> None:
+        if self._process.returncode is not None:
+            return
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in {*self._family, *self._process.children(recursive=True)}:
                 with contextlib.suppress(psutil.NoSuchProcess):

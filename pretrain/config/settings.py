@@ -18,7 +18,7 @@ class ModelSettings(Section):
     """Model"""
 
     model: str | None = None
-    """A preset (tiny, mini, small, base, large) or a config.json. Default: tiny."""
+    """tiny (the default), mini, small, base or large; modern-tiny to modern-large for ModernBERT; or a config.json."""
     init_from: str | None = None
     """Start from the weights and tokenizer of a finished run, a checkpoint, a transformers folder or a hub model."""
     extend_vocab: int = Field(default=0, ge=0, le=100_000)
@@ -26,7 +26,7 @@ class ModelSettings(Section):
     weight_init: Literal["neighbours", "corpus", "bert"] = "neighbours"
     """How a new model starts: with heads that look at nearby tokens, with counted word vectors too, or as published."""
     dropout: _Share | None = None
-    """Default: the model's own, which is 0.1 for the presets."""
+    """Default: the model's own, which is 0.1 for BERT's presets and 0 for ModernBERT's."""
 
 
 class BatchSettings(Section):
@@ -89,7 +89,7 @@ class ComputeSettings(Section):
     deterministic: bool = False
     """Use only repeatable GPU kernels. A CPU run is always repeatable."""
     compile: bool = True
-    """Fuse the GPU's operations with torch.compile."""
+    """Use the fused GPU kernels, which Triton compiles in the first step."""
     engine: Literal["torch", "onnxruntime"] = "torch"
     """What runs the forward and backward passes."""
 

@@ -73,13 +73,13 @@ class Tokenizer:
     def token(self, id: int) -> str:
         return self._backend.id_to_token(int(id)) or ""
 
-    def save(self, folder: Path | str, max_length: int | None = None) -> None:
+    def save(self, folder: Path | str, max_length: int | None = None, **options: Any) -> None:
         """Write files that stock `transformers` loads. `max_length` is the model's number of positions."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         spec = self._spec()
         # The generic class takes tokenizer.json as it is; the named ones rebuild the pipeline from their options.
-        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self._roles}
+        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self._roles, **options}
         normalizer = spec["normalizer"] or {}
         if spec["model"]["type"] == "WordPiece" and normalizer.get("type") == "BertNormalizer":
             config |= {

@@ -14,7 +14,7 @@ from pretrain.errors import UserError
 from pretrain.evaluate import saved
 from pretrain.evaluate.held_out import score
 from pretrain.evaluate.ticker import Ticker
-from pretrain.model import Bert, ModelConfig, Ops, choose_ops
+from pretrain.model import Encoder, ModelConfig, Ops, choose_ops
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.trainer.masked_lm import MaskedLMEngine
@@ -46,7 +46,7 @@ def evaluate(source: saved.Source, settings: EvaluateSettings, group: Group) -> 
     _, eval_set = load_eval_set(DataSettings(**shared), group)
 
     _spread(model.to(device), group)
-    engine = MaskedLMEngine(model, settings.precision, eager_ops(config, device, settings.precision, group))
+    engine = MaskedLMEngine(model, settings.precision, shared_ops(config, device, settings.precision, group))
     samples = min(eval_set.samples, settings.eval_samples or eval_set.samples)
     batch_size = max(1, (16_384 if device.type == "cuda" else 2048) // length)
     log.info("Scoring %s of %s samples of up to %d tokens", f"{samples:,}", f"{eval_set.samples:,}", length)
@@ -67,10 +67,10 @@ def evaluate(source: saved.Source, settings: EvaluateSettings, group: Group) -> 
     return result | {"masked_tokens": scores.targets, "samples": samples, "max_seq_length": length} | task
 
 
-def eager_ops(config: ModelConfig, device: torch.device, precision: Precision, group: Group) -> Ops:
-    """Collective. These jobs are too short to repay torch.compile. Rank 0 builds the CPU kernels for the others."""
-    group.on_root(lambda: choose_ops(config, device, DTYPES[precision], compile=False).describe())
-    return choose_ops(config, device, DTYPES[precision], compile=False)
+def shared_ops(config: ModelConfig, device: torch.device, precision: Precision, group: Group) -> Ops:
+    """Collective. Rank 0 builds the CPU kernels for the others."""
+    group.on_root(lambda: choose_ops(config, device, DTYPES[precision]).describe())
+    return choose_ops(config, device, DTYPES[precision])
 
 
 def _length(config: ModelConfig, source: saved.Source, settings: EvaluateSettings) -> int:
@@ -81,7 +81,7 @@ def _length(config: ModelConfig, source: saved.Source, settings: EvaluateSetting
     return min(_LENGTH, config.max_length, run["max_seq_length"] if run and not run["init_from"] else _LENGTH)
 
 
-def _spread(model: Bert, group: Group) -> None:
+def _spread(model: Encoder, group: Group) -> None:
     transport = group.transport(model.decoder[0].device)
     for tensor in model.state_dict().values():
         transport.broadcast(tensor.view(-1))

@@ -48,7 +48,7 @@ class Encoder:
             probe = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json"))).encode(*"ab"[:parts])
         if probe.ids[:1] != [tokenizer.cls_id]:
             raise UserError("the tokenizer does not begin a text with its [CLS] token, which a classifier reads")
-        types = probe.type_ids if config.type_vocab_size > 1 else [0] * len(probe)
+        types = probe.type_ids if config.segments > 1 else [0] * len(probe)
         # Runs of special tokens, which have no part, and the places of the texts: (part, type, ids).
         runs = groupby(zip(probe.sequence_ids, types, probe.ids, strict=True), key=lambda token: token[:2])
         self._template = [(part, kind, np.array([token[2] for token in run])) for (part, kind), run in runs]

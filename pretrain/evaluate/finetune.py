@@ -17,12 +17,13 @@ from pretrain.data.arrays import Ints, draw, permute
 from pretrain.data.inputs import everywhere
 from pretrain.errors import UserError
 from pretrain.evaluate import metrics, output, saved
-from pretrain.evaluate.any_text import eager_ops
+from pretrain.evaluate.any_text import shared_ops
 from pretrain.evaluate.encoding import Encoded, Encoder
 from pretrain.evaluate.examples import Task, read_task
 from pretrain.evaluate.ticker import Ticker
 from pretrain.model import Inputs, Ops
-from pretrain.model.classifier import Classifier
+from pretrain.model.classifier import Classifier, new_classifier
+from pretrain.model.stock import save_tokenizer
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.trainer import Trainer
@@ -52,7 +53,7 @@ def finetune(source: saved.Source, settings: FinetuneSettings, group: Group) -> 
     length = saved.check_length(config, settings.max_seq_length or min(512, config.max_length))
     _, tokenizer = saved.open_tokenizer(config, source, settings, group)
     encoder, _ = saved.open_model(config, source, group, settings.seed)
-    model = Classifier(encoder, task.classes or [task.label_column], settings.seed + 1).to(device)
+    model = new_classifier(encoder, task.classes or [task.label_column], settings.seed + 1).to(device)
 
     encode = Encoder(tokenizer, config, len(task.text_columns), length).encode
     train, test = encode(task.train.texts), encode(task.test.texts)
@@ -83,7 +84,7 @@ def finetune(source: saved.Source, settings: FinetuneSettings, group: Group) -> 
         log.info("Saving the model, which scores %s", ", ".join(f"{k} {v}" for k, v in scores.items() if v is not None))
         with output.new_folder(folder) as scratch:
             model.save(scratch)
-            output.save_tokenizer(tokenizer, config, scratch, length)
+            save_tokenizer(tokenizer, config, scratch, length)
 
     if folder:
         group.on_root(save)
@@ -110,7 +111,7 @@ def _train(
     log.info(
         "Plan     %s steps of %d (%g epochs), adam at %g, %s", f"{steps:,}", size, settings.epochs, rate, precision
     )
-    ops = eager_ops(model.config, device, precision, group)
+    ops = shared_ops(model.config, device, precision, group)
     trainer = Trainer(
         model,
         functools.partial(_loss, ops),
@@ -150,7 +151,7 @@ def _loss(ops: Ops, model: Classifier, part: Part) -> Tensor:
 def _predict(model: Classifier, examples: Encoded, settings: FinetuneSettings, group: Group) -> NDArray[np.float64]:
     """Collective. [examples]: the number of a class, or a score."""
     device, guesses = model.out.weight.device, np.zeros(len(examples))
-    ops = eager_ops(model.config, device, "fp32", group)
+    ops = shared_ops(model.config, device, "fp32", group)
     model.eval()
     for rows in examples.split(np.arange(group.rank, len(examples), group.size), settings.micro_batch_size, _TOKENS):
         logits = model(Inputs.of(examples.batch(rows), device), ops)

@@ -1,6 +1,5 @@
 """Writing a model's folder: whole or not at all, and never over anything."""
 
-import json
 import os
 import shutil
 import signal
@@ -13,11 +12,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from pretrain.data import Tokenizer
 from pretrain.errors import UserError
-from pretrain.files import publish_folder, sync, write_json
-from pretrain.model import ModelConfig
-from pretrain.model.stock import input_names
+from pretrain.files import publish_folder, sync
 
 
 def check_free(folder: Path) -> None:
@@ -54,13 +50,6 @@ def new_folder(folder: Path) -> Iterator[Path]:
         raise UserError(f"cannot write {folder}: {error}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def save_tokenizer(tokenizer: Tokenizer, config: ModelConfig, folder: Path, max_length: int) -> None:
-    """Stock `transformers` then gives the model just the inputs that it takes."""
-    tokenizer.save(folder, max_length)
-    path = folder / "tokenizer_config.json"
-    write_json(path, json.loads(path.read_bytes()) | {"model_input_names": input_names(config)})
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pretrain.config.data import CorpusSettings
 from pretrain.data import Tokenizer
 from pretrain.data.inputs import cache_folder, find_tokenizer
 from pretrain.errors import UserError
-from pretrain.model import Bert, ModelConfig
+from pretrain.model import Encoder, ModelConfig, build_model
 from pretrain.model.start import start_as_published
 from pretrain.model.stock import heads_of, load_stock, read_stock_config
 from pretrain.parallel import Group
@@ -26,12 +26,12 @@ class Source:
 
 def open_config(source: Source, group: Group) -> ModelConfig:
     """Collective."""
-    return ModelConfig(**group.on_root(lambda: read_stock_config(source.location).model_dump()))
+    return ModelConfig.parse(group.on_root(lambda: read_stock_config(source.location).model_dump()))
 
 
-def open_model(config: ModelConfig, source: Source, group: Group, seed: int = 0) -> tuple[Bert, list[str]]:
+def open_model(config: ModelConfig, source: Source, group: Group, seed: int = 0) -> tuple[Encoder, list[str]]:
     """Collective. The model, whose weights only rank 0 holds, and the heads that start new."""
-    model = Bert(config)
+    model = build_model(config)
 
     def load() -> list[str]:
         start_as_published(model, seed)
@@ -91,4 +91,4 @@ def check_pairs(config: ModelConfig) -> None:
 
 
 def takes_pairs(config: ModelConfig) -> bool:
-    return config.has_sentence_head and config.type_vocab_size > 1
+    return config.has_sentence_head and config.segments > 1

@@ -28,22 +28,58 @@ void scale_and_add_column_sums(float *out, float *x, const float *factor, i64 ro
     }
 }
 
+INLINE vec gelu_and_slope(vec x, vec *slope) {
+    // The normal tail by Abramowitz and Stegun's 7.1.26, whose error is below 1e-7.
+    vec bell = exp_negative(x * x * -0.5f), t = 1.0f / (1.0f + magnitude(x) * (0.3275911f * 0.70710678f));
+    vec tail = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
+    tail *= 0.5f * t * bell;
+    vec below = pick(x < 0.0f, tail, 1.0f - tail);
+    *slope = below + x * bell * 0.39894228f;
+    return x * below;
+}
+
 // Replaces x by its GELU and, if `slope` is given, writes the derivative there.
 void gelu(float *x, float *slope, i64 count) {
 #pragma omp parallel if (WORTH_THREADS(count))
     {
         i64 from, to;
         share(count, LANES, &from, &to);
-        FOR_ROW(to - from,
-                vec v = load(x + from + j, w), bell = exp_negative(v * v * -0.5f);
-                // The normal tail by Abramowitz and Stegun's 7.1.26, whose error is below 1e-7.
-                vec t = 1.0f / (1.0f + magnitude(v) * (0.3275911f * 0.70710678f));
-                vec tail = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
-                tail *= 0.5f * t * bell;
-                vec below = pick(v < 0.0f, tail, 1.0f - tail);
-                store(x + from + j, v * below, w);
-                if (slope) store(slope + from + j, below + v * bell * 0.39894228f, w));
+        FOR_ROW(to - from, vec rise; store(x + from + j, gelu_and_slope(load(x + from + j, w), &rise), w);
+                if (slope) store(slope + from + j, rise, w));
     }
+}
+
+// x is [rows, 2, columns], and out = gelu(x[:, 0]) * x[:, 1]. Replaces x by the derivatives of out.
+void gated_gelu(float *out, float *x, i64 rows, i64 columns) {
+#pragma omp parallel for schedule(static) if (WORTH_THREADS(rows * columns))
+    for (i64 i = 0; i < rows; i++) {
+        float *inputs = x + 2 * i * columns, *gates = inputs + columns;
+        FOR_ROW(columns, vec rise, v = gelu_and_slope(load(inputs + j, w), &rise), gate = load(gates + j, w);
+                store(out + i * columns + j, v * gate, w); store(inputs + j, rise * gate, w); store(gates + j, v, w));
+    }
+}
+
+void gated_gelu_backward(float *slopes, const float *d_out, i64 rows, i64 columns) {
+#pragma omp parallel for schedule(static) if (WORTH_THREADS(rows * columns))
+    for (i64 i = 0; i < 2 * rows; i++)
+        FOR_ROW(columns, float *at = slopes + i * columns + j; store(at, load(at, w) * load(d_out + i / 2 * columns + j, w), w));
+}
+
+// Splits `joined`, [rows, 3, width], into q, k and v, and turns the halves of each head of q and k by the row's
+// angles, [rows, half]. With `back`, it turns the other way and joins, which is the gradient.
+void rotate(float *joined, float *q, float *k, float *v, const float *cos, const float *sin, i64 rows, i64 width,
+            i64 half, i64 back) {
+#pragma omp parallel for schedule(static) if (WORTH_THREADS(rows * width))
+    for (i64 i = 0; i < rows; i++)
+        for (int part = 0; part < 3; part++) {
+            float *together = joined + (3 * i + part) * width, *apart = (float *[]){q, k, v}[part] + i * width;
+            float *from = back ? apart : together, *to = back ? together : apart;
+            if (part == 2) memcpy(to, from, width * sizeof(float));
+            else for (i64 at = 0; at < width; at += 2 * half)
+                FOR_ROW(half, vec c = load(cos + i * half + j, w), s = load(sin + i * half + j, w) * (back ? -1.0f : 1.0f);
+                        vec a = load(from + at + j, w), b = load(from + at + half + j, w);
+                        store(to + at + j, a * c - b * s, w); store(to + at + half + j, b * c + a * s, w));
+        }
 }
 
 // out = norm(dropout(x) + residual). For the backward pass, `unit` (which may be x) gets the rows before weight and
@@ -63,7 +99,7 @@ void add_norm(float *out, float *unit, float *spread, const float *x, const floa
         const float scale = spread[i] = 1 / sqrtf(total(squares) / columns + (float)epsilon);
         FOR_ROW(columns, vec v = (load(unit + at + j, w) - mean) * scale;
                 store(unit + at + j, v, w);
-                store(out + at + j, v * load(weight + j, w) + load(bias + j, w), w));
+                store(out + at + j, v * load(weight + j, w) + (bias ? load(bias + j, w) : splat(0)), w));
     }
 }
 

@@ -1,4 +1,4 @@
-"""Attention in plain torch, for GPUs and for CPUs without a compiler. Tensors are [tokens, heads, head size]."""
+"""Attention in plain torch, where our kernels cannot run. Tensors are [tokens, heads, head size]."""
 
 import torch
 import torch.nn.functional as F
@@ -18,15 +18,16 @@ def flash_fits(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
     )
 
 
-def flash(q: Tensor, k: Tensor, v: Tensor, layout: Layout, rate: float) -> Tensor:
+def flash(q: Tensor, k: Tensor, v: Tensor, layout: Layout, rate: float, window: int | None) -> Tensor:
     """Variable-length flash attention. torch's public `varlen_attn` calls the same operator, but without dropout."""
     query_offsets, key_offsets = (offsets.int() for offsets in layout.offsets)
     operator = torch.ops.aten._flash_attention_forward
-    out: Tensor = operator(q, k, v, query_offsets, key_offsets, *layout.longest, rate, False, False)[0]
+    reach = {} if window is None else {"window_size_left": window, "window_size_right": window}
+    out: Tensor = operator(q, k, v, query_offsets, key_offsets, *layout.longest, rate, False, False, **reach)[0]
     return out
 
 
-def bucketed(q: Tensor, k: Tensor, v: Tensor, layout: Layout, rate: float) -> Tensor:
+def bucketed(q: Tensor, k: Tensor, v: Tensor, layout: Layout, rate: float, window: int | None) -> Tensor:
     """SDPA on groups of sequences of similar length."""
 
     def padded(x: Tensor, rows: Tensor) -> Tensor:
@@ -36,20 +37,24 @@ def bucketed(q: Tensor, k: Tensor, v: Tensor, layout: Layout, rate: float) -> Te
     outs = []
     for bucket in buckets:
         operands = padded(q, bucket.queries), padded(k, bucket.keys), padded(v, bucket.keys)
+        seen = bucket.real_keys
+        if window is not None and bucket.keys.shape[1] > window + 1:
+            near = (bucket.queries[:, None, :, None] - bucket.keys[:, None, None, :]).abs() <= window
+            seen = near if seen is None else near & seen
         if q.is_cpu and rate:  # SDPA would fall back to torch's own dropout
             scores = operands[0] @ operands[1].mT * q.shape[-1] ** -0.5
-            if bucket.real_keys is not None:
-                scores = scores.masked_fill(~bucket.real_keys, -torch.inf)
+            if seen is not None:
+                scores = scores.masked_fill(~seen, -torch.inf)
             out = dropout(scores.softmax(-1), rate) @ operands[2]
         else:
-            out = F.scaled_dot_product_attention(*operands, attn_mask=bucket.real_keys, dropout_p=rate)
+            out = F.scaled_dot_product_attention(*operands, attn_mask=seen, dropout_p=rate)
         outs.append(out.transpose(1, 2).flatten(0, 1))
     return torch.cat(outs).index_select(0, places)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     """On a CPU torch spends a random number on each element. This one serves four."""
-    if not x.is_cpu or not rate or torch.compiler.is_compiling():
+    if not x.is_cpu or not rate:
         return F.dropout(x, rate)
     bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
     dropped = min(round(rate * 65536), 65535)

@@ -1,5 +1,6 @@
 """The model's operations through the CPU kernels. Gradients of weights go straight into their buffers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.autograd import Function
 from pretrain.kernels import Kernels
 from pretrain.kernels.library import FORMATS
 from pretrain.model.inputs import Layout
-from pretrain.model.ops import Ops, gradient_of
+from pretrain.model.ops import Ops, Rotation, dropout_seed, gradient_of, run
 
 
 class CpuOps(Ops):
@@ -25,31 +26,33 @@ class CpuOps(Ops):
         return f"fused CPU kernels with variable-length attention and {products} matrix products"
 
     def embed(self, ids: Tensor, table: nn.Embedding) -> Tensor:
-        out: Tensor = _run(_Embed, self, ids, table.weight)
-        return out
+        return run(_Embed, self, ids, table.weight)
 
     def linear(self, x: Tensor, layer: nn.Linear) -> Tensor:
         return self.linears(x, layer)[0]
 
     def linears(self, x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
         parameters = [parameter for layer in layers for parameter in (layer.weight, layer.bias)]
-        return tuple(_run(_Linears, self, False, x.contiguous(), *parameters))
+        return tuple(run(_Linears, self, False, x.contiguous(), *parameters))
 
-    def linear_gelu(self, x: Tensor, layer: nn.Linear) -> Tensor:
-        out: Tensor = _run(_Linears, self, True, x.contiguous(), layer.weight, layer.bias)[0]
-        return out
+    def linear_gelu(self, x: Tensor, layer: nn.Linear, gated: bool = False) -> Tensor:
+        if gated:
+            return run(_GatedGelu, self, self.linear(x, layer))
+        return run(_Linears, self, True, x.contiguous(), layer.weight, layer.bias)[0]
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        out: Tensor = _run(_Dropout, self, x.contiguous(), float(rate)) if rate else x
-        return out
+        return run(_Dropout, self, x.contiguous(), float(rate)) if rate else x
 
     def norm(self, x: Tensor, norm: nn.LayerNorm, residual: Tensor | None = None, rate: float = 0.0) -> Tensor:
-        out: Tensor = _run(_Norm, self, x.contiguous(), residual, norm.weight, norm.bias, float(norm.eps), float(rate))
-        return out
+        return run(_Norm, self, x.contiguous(), residual, norm.weight, norm.bias, float(norm.eps), float(rate))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, heads: int, rate: float) -> Tensor:
-        out: Tensor = _run(_Attention, self, q, k, v, layout, heads, float(rate))
-        return out
+    def rotate(self, projected: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
+        return tuple(run(_Rotate, self, projected, rotation))
+
+    def attend(
+        self, projected: Sequence[Tensor], layout: Layout, heads: int, rate: float, window: int | None = None
+    ) -> Tensor:
+        return run(_Attention, self, layout, heads, float(rate), window, *projected)
 
     def word_loss(
         self, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: float
@@ -71,16 +74,9 @@ class CpuOps(Ops):
         return self.kernels.matmul(features, weight.t(), self.dtype, bias)
 
 
-def _run(function: Any, *arguments: Any) -> Any:
-    return function.apply(*arguments)
-
-
-def _seed(rate: float) -> int:
-    return int(torch.randint(2**62, ())) if rate else 0
-
-
-def _sink(parameter: Tensor) -> Tensor:
-    return gradient_of(parameter) if parameter.requires_grad else torch.zeros_like(parameter)
+def _sink(parameter: Tensor | None, like: Tensor) -> Tensor:
+    """Where a kernel adds a gradient, which is dropped if the parameter is absent or frozen."""
+    return gradient_of(parameter) if parameter is not None and parameter.requires_grad else torch.zeros_like(like)
 
 
 class _Embed(Function):
@@ -114,20 +110,54 @@ class _Linears(Function):
         d_x = None
         for d_out, (weight, bias) in zip(d_outs, ctx.layers, strict=True):
             d = d_out.contiguous()
-            if slope is None:
-                kernels.call("add_column_sums", _sink(bias), d, *d.shape)
-            else:  # the slope's memory takes the product, as nothing reads it again
-                kernels.call("scale_and_add_column_sums", _sink(bias), slope, d, *d.shape)
+            if slope is not None:  # its memory takes the product, as nothing reads it again
+                kernels.call("scale_and_add_column_sums", _sink(bias, d[0]), slope, d, *d.shape)
                 d = slope
-            kernels.matmul(d.t(), x, dtype, add_to=_sink(weight))
+            elif bias is not None:
+                kernels.call("add_column_sums", _sink(bias, bias), d, *d.shape)
+            if weight.requires_grad:
+                kernels.matmul(d.t(), x, dtype, add_to=gradient_of(weight))
             d_x = kernels.matmul(d, weight, dtype, add_to=d_x)
         return None, None, d_x, *[None] * (2 * len(ctx.layers))
+
+
+class _GatedGelu(Function):
+    """Takes x over: its memory holds the two slopes, and then its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, ops: CpuOps, x: Tensor) -> Tensor:
+        ctx.ops, out = ops, x.new_empty(len(x), x.shape[1] // 2)
+        ops.kernels.call("gated_gelu", out, x, *out.shape)
+        ctx.save_for_backward(x)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:
+        (slopes,) = ctx.saved_tensors
+        ctx.ops.kernels.call("gated_gelu_backward", slopes, d.contiguous(), *d.shape)
+        return None, slopes
+
+
+class _Rotate(Function):
+    @staticmethod
+    def forward(ctx: Any, ops: CpuOps, projected: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
+        tokens, width = len(projected), projected.shape[1] // 3
+        ctx.ops, ctx.rest = ops, (*rotation, tokens, width, rotation.cos.shape[1])
+        parts = tuple(projected.new_empty(tokens, width) for _ in range(3))
+        ops.kernels.call("rotate", projected, *parts, *ctx.rest, 0)
+        return parts
+
+    @staticmethod
+    def backward(ctx: Any, *d_parts: Tensor) -> tuple[Tensor | None, ...]:
+        d = d_parts[0].new_empty(len(d_parts[0]), 3 * d_parts[0].shape[1])
+        ctx.ops.kernels.call("rotate", d, *d_parts, *ctx.rest, 1)
+        return None, d, None
 
 
 class _Dropout(Function):
     @staticmethod
     def forward(ctx: Any, ops: CpuOps, x: Tensor, rate: float) -> Tensor:
-        ctx.ops, ctx.noise = ops, (rate, _seed(rate))
+        ctx.ops, ctx.noise = ops, (rate, dropout_seed(rate))
         return _Dropout.drop(ctx, x)
 
     @staticmethod
@@ -145,7 +175,7 @@ class _Norm(Function):
     def forward(
         ctx: Any, ops: CpuOps, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float, rate: float
     ) -> Tensor:
-        ctx.ops, ctx.weight, ctx.bias, ctx.noise = ops, weight, bias, (rate, _seed(rate))
+        ctx.ops, ctx.weight, ctx.bias, ctx.noise = ops, weight, bias, (rate, dropout_seed(rate))
         out, unit, spread = torch.empty_like(x), torch.empty_like(x), x.new_empty(len(x))
         ops.kernels.call("add_norm", out, unit, spread, x, residual, weight, bias, *x.shape, eps, *ctx.noise)
         ctx.save_for_backward(unit, spread)
@@ -156,7 +186,7 @@ class _Norm(Function):
         unit, spread = ctx.saved_tensors
         d_sum = torch.empty_like(unit)
         d_x = torch.empty_like(unit) if ctx.noise[0] else d_sum
-        sinks = d_sum, d_x, _sink(ctx.weight), _sink(ctx.bias)
+        sinks = d_sum, d_x, _sink(ctx.weight, ctx.weight), _sink(ctx.bias, ctx.weight)
         ctx.ops.kernels.call(
             "add_norm_backward", *sinks, d.contiguous(), unit, spread, ctx.weight, *d.shape, *ctx.noise
         )
@@ -166,11 +196,12 @@ class _Norm(Function):
 class _Attention(Function):
     @staticmethod
     def forward(
-        ctx: Any, ops: CpuOps, q: Tensor, k: Tensor, v: Tensor, layout: Layout, heads: int, rate: float
+        ctx: Any, ops: CpuOps, layout: Layout, heads: int, rate: float, window: int | None, *projected: Tensor
     ) -> Tensor:
+        q, k, v = projected
         assert len(q) == layout.queries[-1] and len(k) == len(v) == layout.keys[-1]
-        shape = len(layout.keys) - 1, heads, q.shape[1] // heads
-        ctx.ops, ctx.rest = ops, (*layout.offsets, *shape, rate, _seed(rate), FORMATS[ops.dtype])
+        shape = len(layout.keys) - 1, heads, q.shape[1] // heads, layout.longest[1] if window is None else window
+        ctx.ops, ctx.rest = ops, (*layout.offsets, *shape, rate, dropout_seed(rate), FORMATS[ops.dtype])
         out, log_sums = torch.empty_like(q), q.new_empty(len(q), heads)
         ops.kernels.call("attention", out, log_sums, q, k, v, *ctx.rest)
         ctx.save_for_backward(out, log_sums, q, k, v)
@@ -181,4 +212,4 @@ class _Attention(Function):
         saved = ctx.saved_tensors
         gradients = [torch.empty_like(x) for x in saved[2:]]
         ctx.ops.kernels.call("attention_backward", *gradients, d.contiguous(), *saved, *ctx.rest)
-        return None, *gradients, None, None, None
+        return None, None, None, None, None, *gradients

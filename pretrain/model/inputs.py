@@ -69,17 +69,25 @@ def _padded(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> tuple[NDArr
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Tokens:
+    """What an encoder takes."""
+
     input_ids: Tensor  # [tokens]
     token_type_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens], from 0
-    read: Tensor  # [read]: the tokens whose output a loss reads, which are the targets and each sequence's first
+    read: Tensor | None  # [read]: the tokens whose output is wanted; None for all
+    all_layout: Layout  # every token is a query
+    read_layout: Layout  # only the tokens that are read are
+
+
+@dataclass(frozen=True)
+class Inputs(Tokens):
+    """The tokens that are read are the targets and each sequence's first."""
+
     target_rows: Tensor  # [targets], indices into `read`
     first_rows: Tensor  # [sequences], indices into `read`
     mlm_labels: Tensor  # [targets]
     nsp_labels: Tensor  # [sequences], or empty
-    all_layout: Layout  # every token is a query
-    read_layout: Layout  # only the tokens that are read are
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device) -> Self:
@@ -99,4 +107,4 @@ class Inputs:
         joined = _send(np.concatenate(arrays, dtype=np.int64), device)
         ids, types, positions, rows, targets, firsts, words, sentences = joined.split([len(a) for a in arrays])
         layouts = Layout(batch.offsets, batch.offsets, device), Layout(read_offsets, batch.offsets, device)
-        return cls(ids, types, positions, rows, targets, firsts, words, sentences, *layouts)
+        return cls(ids, types, positions, rows, *layouts, targets, firsts, words, sentences)

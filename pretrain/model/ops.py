@@ -1,7 +1,7 @@
-"""The operations that a model is made of, in plain torch. This is the GPU's path, and the CPU kernels' reference."""
+"""The operations that a model is made of, in plain torch: the kernels' reference, and their stand-in where none run."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,47 +10,26 @@ from torch import Tensor, nn
 from pretrain.model import attention
 from pretrain.model.inputs import Layout
 
-Block = TypeVar("Block", bound=Callable[..., Any])
 
+class Rotation(NamedTuple):
+    """Of rotary positions: [tokens, half a head]."""
 
-def gradient_of(parameter: Tensor) -> Tensor:
-    """Where to add a gradient in place. Under a trainer this is the flat buffer."""
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad
+    cos: Tensor
+    sin: Tensor
 
 
 class Ops:
     """The caller provides autocast, or its CPU equivalent. `dtype` is what that computes in."""
 
     rounds_itself = False  # whether 16-bit arithmetic needs no context from the caller
-    logit_rows = 4096  # targets whose logits exist at once
+    logit_rows = 2048  # targets whose logits exist at once
 
-    def __init__(self, dtype: torch.dtype = torch.float32, *, flash: bool = False, compiler: str | None = None) -> None:
+    def __init__(self, dtype: torch.dtype = torch.float32, *, flash: bool = False) -> None:
         self.dtype = dtype
         self._flash = flash
-        self._compiler = compiler
-        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def describe(self) -> str:
-        kind = "variable-length flash attention" if self._flash else "SDPA on length buckets"
-        return f"{kind}, {'compiled' if self._compiler else 'eager'} torch"
-
-    def fused(self, block: Block) -> Block:
-        """`block`, compiled once for all layers and token counts where compiling is on."""
-        if self._compiler is None:
-            return block
-        if block not in self._compiled:
-            compiled = torch.compile(block, backend=self._compiler)
-
-            def with_any_token_count(*arguments: Any) -> Any:
-                for argument in arguments:
-                    if isinstance(argument, Tensor):
-                        torch._dynamo.maybe_mark_dynamic(argument, 0)
-                return compiled(*arguments)
-
-            self._compiled[block] = with_any_token_count
-        return cast(Block, self._compiled[block])
+        return f"plain torch with {'variable-length flash attention' if self._flash else 'SDPA on length buckets'}"
 
     def embed(self, ids: Tensor, table: nn.Embedding) -> Tensor:
         return F.embedding(ids, table.weight)
@@ -59,12 +38,15 @@ class Ops:
         return F.linear(x, layer.weight, layer.bias)
 
     def linears(self, x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
-        """Several projections of one input, of equal width."""
-        weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
-        return F.linear(x, weight, bias).chunk(len(layers), dim=1)
+        """Projections of one input, of equal width, for `attend`. They come apart or side by side, as is faster."""
+        return tuple(self.linear(x, layer) for layer in layers)
 
-    def linear_gelu(self, x: Tensor, layer: nn.Linear) -> Tensor:
-        return F.gelu(self.linear(x, layer))
+    def linear_gelu(self, x: Tensor, layer: nn.Linear, gated: bool = False) -> Tensor:
+        """When `gated`, the first half of the layer's output takes the GELU, and the second multiplies it."""
+        if not gated:
+            return F.gelu(self.linear(x, layer))
+        x, gate = self.linear(x, layer).chunk(2, dim=-1)
+        return F.gelu(x) * gate
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         return attention.dropout(x, rate)
@@ -76,10 +58,32 @@ class Ops:
             x if residual is None else x + residual, norm.weight.shape, norm.weight, norm.bias, norm.eps
         )
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, heads: int, rate: float) -> Tensor:
-        """q is [queries, width], and k and v are [keys, width]."""
-        q, k, v = (x.unflatten(1, (heads, -1)) for x in (q, k, v))
-        return (attention.flash if self._flash else attention.bucketed)(q, k, v, layout, rate).flatten(1)
+    def linear_norm(self, x: Tensor, layer: nn.Linear, norm: nn.LayerNorm, residual: Tensor, rate: float) -> Tensor:
+        """The end of a post-norm block."""
+        return self.norm(self.linear(x, layer), norm, residual, rate)
+
+    def add_norm(self, x: Tensor, norm: nn.LayerNorm, stream: Tensor, rate: float = 0.0) -> tuple[Tensor, Tensor]:
+        """Between pre-norm blocks: adds dropout(x) to the residual stream. Returns that normalised, and itself."""
+        stream = stream + self.dropout(x, rate)
+        return self.norm(stream, norm), stream
+
+    def rotate(self, projected: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
+        """Turns queries and keys by their positions. `projected` holds them and the values, and may be overwritten."""
+        q, k, v = projected.chunk(3, dim=-1)
+        cos, sin = (x.unsqueeze(-2) for x in rotation)
+
+        def turned(x: Tensor) -> Tensor:
+            first, second = x.reshape(*x.shape[:-1], -1, 2 * cos.shape[-1]).chunk(2, dim=-1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).reshape(x.shape).to(x.dtype)
+
+        return turned(q), turned(k), v
+
+    def attend(
+        self, projected: Sequence[Tensor], layout: Layout, heads: int, rate: float, window: int | None = None
+    ) -> Tensor:
+        """`projected` holds queries, keys and values. With a `window` every token is a query, and sees that far."""
+        q, k, v = (x.unflatten(1, (heads, -1)) for x in split_qkv(projected))
+        return (attention.flash if self._flash else attention.bucketed)(q, k, v, layout, rate, window).flatten(1)
 
     def word_loss(
         self, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: float
@@ -93,12 +97,14 @@ class Ops:
         spare = -words % 64  # tensor cores want aligned rows; a spare word's logit is far below any other
         table, offsets = F.pad(weight.to(dtype), (0, 0, 0, spare)), F.pad(bias.to(dtype), (0, spare), value=-3e4)
         loss, d_bias, d_features = bias.new_zeros(()), torch.zeros_like(bias), []
-        factor = bias.new_full((1,), scale)
         for x, right in zip(features.to(dtype).split(self.logit_rows), labels.split(self.logit_rows), strict=True):
-            losses, d_logits, d_offsets = self.fused(_cross_entropy)(torch.addmm(offsets, x, table.t()), right, factor)
-            loss += losses
+            log_p, right = torch.addmm(offsets, x, table.t()).log_softmax(1, dtype=torch.float32), right[:, None]
+            of_right = log_p.gather(1, right)
+            loss -= of_right.sum()
+            d_logits = log_p.exp_().scatter_(1, right, of_right.expm1()).mul_(scale)
+            d_bias += d_logits.sum(0)[:words]
+            d_logits = d_logits.to(dtype)
             d_features.append(d_logits @ table)
-            d_bias += d_offsets[:words]
             if weight.requires_grad:
                 gradient_of(weight).add_((d_logits.t() @ x)[:words])
         return loss, torch.cat(d_features).to(features.dtype), d_bias
@@ -108,8 +114,25 @@ class Ops:
         return F.linear(features, weight, bias).float()
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    log_p = logits.float().log_softmax(1)
-    is_right = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
-    d_logits = (log_p.exp() - is_right.float()) * scale
-    return -log_p.gather(1, labels[:, None]).sum(), d_logits.to(logits.dtype), d_logits.sum(0)
+def split_qkv(projected: Sequence[Tensor]) -> list[Tensor]:
+    """Queries, keys and values, as views."""
+    width = sum(x.shape[-1] for x in projected) // 3
+    return [part for x in projected for part in ([x] if x.shape[-1] == width else x.split(width, dim=-1))]
+
+
+def gradient_of(parameter: Tensor) -> Tensor:
+    """Where to add a gradient in place. Under a trainer this is the flat buffer."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def dropout_seed(rate: float) -> int:
+    """From the CPU's generator, which the trainer has seeded. Always too large for 32 bits, so its type is fixed."""
+    return int(torch.randint(2**32, 2**62, ())) if rate else 2**32
+
+
+def run(function: Any, *arguments: Any) -> Tensor:
+    """Apply an autograd function."""
+    out: Tensor = function.apply(*arguments)
+    return out

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import nn
 
 from pretrain.data import TrainingData
 from pretrain.model.bert import Bert
 from pretrain.model.company import Company
+from pretrain.model.encoder import Encoder
 
 _CHANNELS = 32  # of the position table, which hold waves
 _AMPLITUDE = 0.04
@@ -23,12 +23,8 @@ _MOST_TOKENS, _MOST_DIMENSIONS = 1 << 22, 256  # these bound the time that count
 
 
 @torch.no_grad()
-def start_as_published(model: Bert, seed: int) -> None:
-    generator = torch.Generator().manual_seed(seed)
-    for module in model.modules():
-        if isinstance(module, nn.Linear | nn.Embedding):
-            module.weight.normal_(0, model.config.initializer_range, generator=generator)
-    model.bert.embeddings.word_embeddings.weight[model.config.pad_token_id] = 0
+def start_as_published(model: Encoder, seed: int) -> None:
+    model.draw_weights(torch.Generator().manual_seed(seed))
 
 
 @torch.no_grad()

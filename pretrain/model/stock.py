@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,17 +14,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from pretrain.data import Tokenizer
 from pretrain.errors import UserError
-from pretrain.model.bert import Bert
 from pretrain.model.config import ModelConfig
+from pretrain.model.encoder import Encoder
+from pretrain.model.families import build_model
 
 HEADS = {
     "cls.predictions.": "masked-word head",
     "cls.seq_relationship.": "next-sentence head",
     "bert.pooler.": "pooler",
+    "head.": "masked-word head",
 }
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_CLASSES = {"bert": "BertForPreTraining", "roberta": "RobertaForMaskedLM", "xlm-roberta": "XLMRobertaForMaskedLM"}
+_CLASSES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta", "modernbert": "ModernBert"}
 _ROBERTA_PREFIXES = {
     "bert.": "roberta.",
     "cls.predictions.transform.LayerNorm.": "lm_head.layer_norm.",
@@ -32,26 +36,37 @@ _ROBERTA_PREFIXES = {
 }
 
 
+def stock_class(config: ModelConfig, task: str = "") -> str:
+    return _CLASSES[config.model_type] + (task or ("ForPreTraining" if config.has_sentence_head else "ForMaskedLM"))
+
+
 def stock_name(name: str, config: ModelConfig) -> str:
     if config.model_type == "bert":
         return name
+    if config.model_type == "modernbert":
+        return "decoder.bias" if name == "head.bias" else name
     ours = next(prefix for prefix in _ROBERTA_PREFIXES if name.startswith(prefix))
     return _ROBERTA_PREFIXES[ours] + name.removeprefix(ours)
 
 
 def input_names(config: ModelConfig) -> list[str]:
     """What the stock model takes from its tokenizer."""
-    return ["input_ids", "attention_mask", *["token_type_ids"] * (config.type_vocab_size > 1)]
+    return ["input_ids", "attention_mask", *["token_type_ids"] * (config.segments > 1)]
 
 
-def save_stock(model: Bert, folder: Path) -> None:
+def save_tokenizer(tokenizer: Tokenizer, config: ModelConfig, folder: Path, max_length: int | None = None) -> None:
+    """Stock `transformers` then gives the model just the inputs that it takes."""
+    tokenizer.save(folder, max_length or config.max_length, model_input_names=input_names(config))
+
+
+def save_stock(model: Encoder, folder: Path) -> None:
     write_stock(folder, model.config, {name: tensor.cpu() for name, tensor in model.state_dict().items()})
 
 
 def write_stock(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:
     """Write config.json and model.safetensors, without importing `transformers`."""
     renamed = {stock_name(name, config): tensor for name, tensor in weights.items()}
-    write_folder(folder, config, renamed, architectures=[_CLASSES[config.model_type]])
+    write_folder(folder, config, renamed, architectures=[stock_class(config)])
 
 
 def write_folder(folder: Path, config: ModelConfig, weights: dict[str, Tensor], **entries: Any) -> None:
@@ -65,7 +80,7 @@ def read_weights(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
     """What `write_stock` wrote, under our names."""
     stored = load_file(folder / "model.safetensors")
     with torch.device("meta"):
-        return {name: stored[stock_name(name, config)] for name in Bert(config).state_dict()}
+        return {name: stored[stock_name(name, config)] for name in build_model(config).state_dict()}
 
 
 def read_stock_values(source: str) -> dict[str, Any]:
@@ -88,17 +103,21 @@ def read_stock_config(source: str) -> ModelConfig:
     return ModelConfig.parse(read_stock_values(source), source)
 
 
-def load_stock(model: Bert, source: str) -> list[str]:
+def load_stock(model: Encoder, source: str) -> list[str]:
     """Copy in a stock model's weights. Returns the names of the heads' weights that it lacks, which are left alone."""
-    stock, absent = open_stock(_CLASSES[model.config.model_type], source)
+    stock, absent = open_stock(stock_class(model.config), source)
     decoder = stock.get_output_embeddings()
-    bias = stock.get_parameter(stock_name("cls.predictions.bias", model.config))
+    bias = stock.get_parameter(stock_name(decoder_bias_name(model), model.config))
     if not (torch.equal(decoder.weight, stock.get_input_embeddings().weight) and torch.equal(decoder.bias, bias)):
         raise UserError(f"{source} has a decoder that is not its word table; pretrain trains tied models only")
     missing = copy_weights(model, stock, absent, lambda name: stock_name(name, model.config))
     if lost := [name for name in missing if not name.startswith(tuple(HEADS))]:
         raise UserError(f"{source} lacks {len(lost)} of the encoder's weights, such as {lost[0]}")
     return missing
+
+
+def decoder_bias_name(model: Encoder) -> str:
+    return next(name for name, parameter in model.named_parameters() if parameter is model.decoder[1])
 
 
 def heads_of(names: list[str]) -> list[str]:
@@ -125,7 +144,7 @@ def open_stock(class_name: str, source: str) -> tuple[Any, set[str]]:
         )
     for name, found, expected in sorted(report["mismatched_keys"]):
         raise UserError(f"{source}: {name} has shape {list(found)}, but config.json makes it {list(expected)}")
-    if extra := sorted(name for name in report["unexpected_keys"] if "encoder.layer." in name):
+    if extra := sorted(name for name in report["unexpected_keys"] if re.search(r"\.layers?\.\d", name)):
         raise UserError(f"{source} has weights that its config.json has no place for, such as {extra[0]}")
     return stock, set(report["missing_keys"])
 

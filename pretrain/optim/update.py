@@ -1,7 +1,7 @@
 """The update itself: fused steps over this rank's pieces of the flat buffers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -33,12 +33,13 @@ class _Family:
 
     settings: Optimizer
     pieces: list[Piece]
+    _views: dict[Tensor, list[Tensor]] = field(default_factory=dict)  # a GPU would stand idle while they are cut
 
     def of_flat(self, flat: Tensor) -> list[Tensor]:
-        return [flat[piece.span] for piece in self.pieces]
+        return self._views.get(flat) or self._views.setdefault(flat, [flat[piece.span] for piece in self.pieces])
 
     def of_state(self, state: Tensor) -> list[Tensor]:
-        return [state[piece.state] for piece in self.pieces]
+        return self._views.get(state) or self._views.setdefault(state, [state[piece.state] for piece in self.pieces])
 
 
 class Updater:

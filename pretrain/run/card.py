@@ -11,19 +11,19 @@ import yaml
 import pretrain
 from pretrain.config.commands import ExportSettings
 from pretrain.evaluate.saved import Source
-from pretrain.model import Bert
+from pretrain.model import Encoder
 from pretrain.model.classifier import Classifier
 from pretrain.model.onnx_file import output_names
 from pretrain.model.stock import input_names
 from pretrain.run.folder import RunFolder
 
-_FAMILIES = {"bert": "BERT", "roberta": "RoBERTa", "xlm-roberta": "XLM-R"}
+_FAMILIES = {"bert": "BERT", "roberta": "RoBERTa", "xlm-roberta": "XLM-R", "modernbert": "ModernBERT"}
 _PATHS = ("data", "eval_data", "tokenizer", "model", "init_from")
 # These say where a run was kept, and nothing about its model.
 _HOUSEKEEPING = re.compile(r".*_dir|checkpoint_.*|keep_.*|stall_timeout")
 
 
-def model_card(model: Bert | Classifier, new_heads: list[str], source: Source, settings: ExportSettings) -> str:
+def model_card(model: Encoder | Classifier, new_heads: list[str], source: Source, settings: ExportSettings) -> str:
     config, record = model.config, source.record
     task = "text-classification" if isinstance(model, Classifier) else "fill-mask"
     origin = record["settings"]["init_from"] if record else source.location
@@ -61,7 +61,7 @@ def _stock_use(task: str) -> str:
     return _block("python", f'from transformers import pipeline\n\nrun = pipeline("{task}", model=".")\nrun({text})')
 
 
-def _onnx_use(model: Bert | Classifier, head: bool) -> str:
+def _onnx_use(model: Encoder | Classifier, head: bool) -> str:
     inputs, outputs = ", ".join(map(_code, input_names(model.config))), ", ".join(output_names(head))
     code = (
         "import onnxruntime\nfrom transformers import AutoTokenizer\n\n"

@@ -16,7 +16,7 @@ from pretrain.data import Tokenizer
 from pretrain.errors import UserError
 from pretrain.files import publish_folder
 from pretrain.model import ModelConfig
-from pretrain.model.stock import read_weights, write_stock
+from pretrain.model.stock import read_weights, save_tokenizer, write_stock
 
 VERSION = 1
 RECORD = "checkpoint.json"
@@ -77,7 +77,7 @@ def write_checkpoint(
     try:
         temporary.mkdir(parents=True)
         write_stock(temporary, config, weights)
-        tokenizer.save(temporary, config.max_length)
+        save_tokenizer(tokenizer, config, temporary)
         named = {f"moment{i}/{name}": tensor for i, each in enumerate(moments, 1) for name, tensor in each.items()}
         save_file(named, temporary / _MOMENTS)
         files = {file.name: _file_digest(file) for file in sorted(temporary.iterdir())}

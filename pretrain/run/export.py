@@ -7,10 +7,10 @@ from pretrain.config.commands import ExportSettings
 from pretrain.errors import UserError
 from pretrain.evaluate import output, saved
 from pretrain.files import write_text
-from pretrain.model import Bert, ModelConfig
+from pretrain.model import Encoder, ModelConfig
 from pretrain.model.classifier import Classifier, is_classifier, load_classifier
 from pretrain.model.onnx_file import write_onnx
-from pretrain.model.stock import save_stock
+from pretrain.model.stock import save_stock, save_tokenizer
 from pretrain.parallel import Group
 from pretrain.run import export_checks
 from pretrain.run.card import model_card
@@ -29,7 +29,7 @@ def export(source: saved.Source, settings: ExportSettings) -> str:
     model, new = _open(config, source, settings)
 
     with output.new_folder(settings.output_dir) as folder:
-        output.save_tokenizer(tokenizer, config, folder, config.max_length)
+        save_tokenizer(tokenizer, config, folder)
         _save(model, folder)
         export_checks.check_tokenizer(tokenizer, folder)
         if as_onnx:
@@ -43,7 +43,9 @@ def export(source: saved.Source, settings: ExportSettings) -> str:
     return f"Exported {source.location}{step} to {settings.output_dir}\n{check}"
 
 
-def _open(config: ModelConfig, source: saved.Source, settings: ExportSettings) -> tuple[Bert | Classifier, list[str]]:
+def _open(
+    config: ModelConfig, source: saved.Source, settings: ExportSettings
+) -> tuple[Encoder | Classifier, list[str]]:
     if is_classifier(source.location):
         return load_classifier(config, source.location).eval(), []
     model, new = saved.open_model(config, source, Group())
@@ -54,7 +56,7 @@ def _open(config: ModelConfig, source: saved.Source, settings: ExportSettings) -
     return model.eval(), new
 
 
-def _save(model: Bert | Classifier, folder: Path) -> None:
+def _save(model: Encoder | Classifier, folder: Path) -> None:
     if isinstance(model, Classifier):
         model.save(folder)
     else:

@@ -10,7 +10,7 @@ from torch import Tensor
 from pretrain.data import Batch, Tokenizer
 from pretrain.data.arrays import offsets_of, ranges
 from pretrain.errors import UserError
-from pretrain.model import Bert, Inputs, Ops
+from pretrain.model import Encoder, Inputs, Ops
 from pretrain.model.classifier import Classifier
 from pretrain.model.onnx_file import output_names
 from pretrain.model.stock import input_names, open_stock
@@ -31,7 +31,7 @@ def check_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
             raise UserError(f"stock transformers gives other token ids for {text[:60]!r}, so nothing was exported")
 
 
-def check_stock(model: Bert | Classifier, folder: Path) -> str:
+def check_stock(model: Encoder | Classifier, folder: Path) -> str:
     import transformers
 
     task = "SequenceClassification" if isinstance(model, Classifier) else "MaskedLM"
@@ -46,7 +46,7 @@ def check_stock(model: Bert | Classifier, folder: Path) -> str:
     return _compare(model, run, f"transformers {transformers.__version__}")
 
 
-def check_onnx(model: Bert | Classifier, path: Path, head: bool) -> str:
+def check_onnx(model: Encoder | Classifier, path: Path, head: bool) -> str:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -61,14 +61,14 @@ def check_onnx(model: Bert | Classifier, path: Path, head: bool) -> str:
 
 
 @torch.no_grad()
-def _compare(model: Bert | Classifier, run: Runner, library: str) -> str:
+def _compare(model: Encoder | Classifier, run: Runner, library: str) -> str:
     config, rng, worst = model.config, np.random.default_rng(0), 0.0
-    for wanted in ([5, 24, 13], [128]):
+    for wanted in ([5, 24, 13], [150]):
         lengths = np.minimum(wanted, config.max_length)
         real = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])  # [sequences, length]
         # RoBERTa gives its padding token no position, wherever that stands.
         ids = rng.choice(np.delete(np.arange(config.vocab_size), config.pad_token_id), lengths.sum())
-        types, none = rng.integers(config.type_vocab_size, size=len(ids)), np.empty(0, np.int64)
+        types, none = rng.integers(config.segments, size=len(ids)), np.empty(0, np.int64)
         batch = Batch(ids, types, ranges(0, lengths), offsets_of(lengths), np.arange(len(ids)), none, none)
         padded = {
             name: torch.full(real.shape, filler).masked_scatter(real, torch.from_numpy(values))
@@ -89,14 +89,14 @@ def _compare(model: Bert | Classifier, run: Runner, library: str) -> str:
     )
 
 
-def _outputs(model: Bert | Classifier, inputs: Inputs, head: bool) -> dict[str, Tensor]:
+def _outputs(model: Encoder | Classifier, inputs: Inputs, head: bool) -> dict[str, Tensor]:
     """Every token is a target, so every token's output is there."""
     ops = Ops()
     hidden = (model.encoder if isinstance(model, Classifier) else model)(inputs, ops)
     if not head:
         return {"last_hidden_state": hidden}
     if isinstance(model, Classifier):
-        logits = model.head(hidden[inputs.first_rows], ops)
+        logits = model(inputs, ops)
     else:
         logits = ops.word_logits(model.word_features(hidden, inputs, ops), *model.decoder)
     return {"logits": logits, "last_hidden_state": hidden}

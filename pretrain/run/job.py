@@ -13,8 +13,7 @@ from pretrain import optim
 from pretrain.config.settings import Settings
 from pretrain.data import Batch, TrainingData
 from pretrain.errors import UserError
-from pretrain.model import Bert, ModelConfig, choose_ops
-from pretrain.model.start import learn_from_counts
+from pretrain.model import Encoder, ModelConfig, build_model, choose_ops
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.run import defaults, origin, resume
@@ -30,7 +29,7 @@ class Job:
     settings: Settings  # resolved
     group: Group
     data: TrainingData
-    model: Bert
+    model: Encoder
     engine: MaskedLMEngine  # evaluates, whichever engine trains
     trainer: Trainer
     micro_batches: int
@@ -81,7 +80,9 @@ def build_job(settings: Settings, group: Group, checkpoint: Checkpoint | None = 
         source = str(checkpoint.path)
     elif name := settings.init_from:
         source = group.on_root(lambda: origin.weights_source(name))
-    config = ModelConfig(**group.on_root(lambda: origin.model_config(settings, source).model_dump(exclude_unset=True)))
+    config = ModelConfig.parse(
+        group.on_root(lambda: origin.model_config(settings, source).model_dump(exclude_unset=True))
+    )
     settings = settings.model_copy(update={"objective": origin.objective_for(config, settings)})
     if checkpoint:
         resume.check_settings(checkpoint, settings)
@@ -94,11 +95,9 @@ def build_job(settings: Settings, group: Group, checkpoint: Checkpoint | None = 
     if checkpoint:
         resume.check_contents(checkpoint, settings, identity(config, data))
 
-    model = Bert(config)
+    model = build_model(config)
     if checkpoint is None:  # the trainer gives the other ranks rank 0's weights
         group.on_root(lambda: origin.start(model, settings, data, source, new_words))
-        if source is None and settings.weight_init == "corpus":
-            group.on_root(lambda: learn_from_counts(model, data, settings.max_seq_length, settings.seed))
     model.to(device)
     if settings.objective == "mlm":
         model.freeze_sentence_head()
@@ -121,7 +120,7 @@ def build_job(settings: Settings, group: Group, checkpoint: Checkpoint | None = 
     return Job(settings, group, data, model, engine, trainer, micro_batches, data_seconds)
 
 
-def _trainer(model: Bert, engine: MaskedLMEngine, settings: Settings, group: Group) -> Trainer:
+def _trainer(model: Encoder, engine: MaskedLMEngine, settings: Settings, group: Group) -> Trainer:
     assert settings.learning_rate is not None and settings.warmup_steps is not None
     assert settings.max_steps is not None and settings.precision is not None
     chosen: Engine = engine

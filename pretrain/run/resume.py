@@ -90,7 +90,7 @@ def check_contents(checkpoint: Checkpoint, settings: Settings, identity: dict[st
         changed = _changes(checkpoint, settings, _DATA) or ["the files of --data or --eval-data have changed"]
         raise _refusal(settings, f"other data ({'; '.join(changed)})")
     for name, value in before["model"].items():
-        if identity["model"][name] != value and not name.endswith("dropout_prob"):
+        if identity["model"][name] != value and "dropout" not in name:
             raise _refusal(settings, f"another --model ({name} {value}, not {identity['model'][name]})")
     if settings.resume_from is None:
         hint = f"to change it from here on, add --resume-from {checkpoint.step}"

@@ -14,7 +14,7 @@ from pretrain.config.settings import Settings
 from pretrain.config.yaml_files import write_config
 from pretrain.errors import UserError
 from pretrain.files import publish_folder, write_json
-from pretrain.model.stock import save_stock
+from pretrain.model.stock import save_stock, save_tokenizer
 from pretrain.parallel import Group
 from pretrain.run import announce, history, resume
 from pretrain.run.checkpoint import Checkpoint
@@ -154,7 +154,7 @@ def _close_folder(folder: RunFolder, job: Job, ending: Ending | None, record: di
         save_stock(job.model, temporary)
     except SafetensorError as error:
         raise UserError(f"cannot write {folder.model}: {error}; run the command again when there is room") from error
-    job.data.tokenizer.save(temporary, job.model.config.max_length)
+    save_tokenizer(job.data.tokenizer, job.model.config, temporary)
     publish_folder(temporary, folder.model)
     folder.write_status("finished", step, job.max_steps, eval_before=record["eval_before"])
     announce.finish(job, folder)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.data.batch import Batch
-from pretrain.model import Bert, Inputs, Ops, choose_ops
+from pretrain.model import Encoder, Inputs, Ops, choose_ops
 from pretrain.parallel import Group
 from pretrain.trainer.engine import Engine
 from pretrain.trainer.precision import DTYPES, Precision, backward_context, forward_context
@@ -33,7 +33,7 @@ def weigh(batches: list[Batch], group: Group) -> list[Weighted | None]:
 class MaskedLMEngine(Engine):
     parts = 2
 
-    def __init__(self, model: Bert, precision: Precision, ops: Ops | None = None) -> None:
+    def __init__(self, model: Encoder, precision: Precision, ops: Ops | None = None) -> None:
         self.model = model
         self.device = model.decoder[0].device
         self.ops = ops or choose_ops(model.config, self.device, DTYPES[precision])

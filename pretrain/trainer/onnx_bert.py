@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.data.batch import Batch
-from pretrain.model import Bert
+from pretrain.errors import UserError
+from pretrain.model import Bert, Encoder
 from pretrain.trainer.engine import Engine
 from pretrain.trainer.masked_lm import Weighted
 from pretrain.trainer.onnx_packages import require_runtime
@@ -21,8 +22,10 @@ _AXES = {
 }
 
 
-def onnx_engine(model: Bert, precision: Precision) -> Engine:
+def onnx_engine(model: Encoder, precision: Precision) -> Engine:
     """Call it once the sentence head is frozen or not, and the thread count is set."""
+    if not isinstance(model, Bert):
+        raise UserError(f"--engine onnxruntime cannot train a {model.config.model_type} model: use --engine torch")
     return _BertEngine(model, precision)
 
 

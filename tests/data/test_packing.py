@@ -3,7 +3,8 @@ import pytest
 import torch
 import transformers
 
-from pretrain.model import Bert, ModelConfig, Ops
+from pretrain.model import Bert, Ops
+from pretrain.model.config import BertConfig
 from pretrain.model.stock import save_stock, stock_name
 from pretrain.parallel import Group
 from pretrain.trainer.masked_lm import MaskedLMEngine, weigh
@@ -19,7 +20,7 @@ def test_packed_loss_and_gradients_equal_those_of_one_document_a_row(objective, 
     assert len(batch.offsets) > 20
 
     torch.manual_seed(0)
-    model = Bert(ModelConfig(vocab_size=data.tokenizer.vocab_size, **SMALL_MODEL).with_dropout(0.0))
+    model = Bert(BertConfig(vocab_size=data.tokenizer.vocab_size, **SMALL_MODEL).with_dropout(0.0))
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     loss = MaskedLMEngine(model, "fp32", Ops()).backward(weigh([batch], Group())[0], 1.0).sum().item()

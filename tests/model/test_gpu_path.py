@@ -1,17 +1,16 @@
-"""The GPU's code, as far as a CPU can run it."""
+"""The GPU's path without its kernels, as far as a CPU can run it."""
 
 import itertools
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 
 from pretrain import Trainer
 from pretrain.model import Ops, choose_ops
 from pretrain.parallel import Group
 from pretrain.trainer.masked_lm import MaskedLMEngine, weigh
 from tests.helpers import random_batch
-from tests.model.test_parity import LENGTHS, WORDS, gradients, make_model
+from tests.model.test_parity import FAMILIES, LENGTHS, WORDS, gradients, make_model
 
 
 @pytest.fixture
@@ -75,28 +74,12 @@ def test_flash_gets_the_dropout_rate_in_training_only(flash_calls):
     assert [rate for _, rate in flash_calls] == [0.25] * 3 + [0] * 3
 
 
-def test_blocks_compile_once_for_all_layers_and_lengths():
-    model, counter = make_model(), CompileCounter()
-    Trainer(model, MaskedLMEngine(model, "fp32"), precision="fp32")  # parameters are views of one buffer, as in a run
-    ops = Ops(compiler=counter)
-    for seed, lengths in enumerate([[30, 12], [17, 50, 9], [64]]):
-        batch = random_batch(lengths, WORDS, seed)
-        torch.testing.assert_close(gradients(model, ops, batch), gradients(model, Ops(), batch))
-    assert counter.frame_count == 2  # the block after attention, and the cross-entropy
-
-
-@pytest.mark.long
-def test_inductor_compiles_the_blocks():
-    model, batch = make_model(), random_batch(LENGTHS, WORDS)
-    compiled = gradients(model, Ops(compiler="inductor"), batch)
-    torch.testing.assert_close(compiled, gradients(model, Ops(), batch), atol=1e-5, rtol=0)
-
-
 @pytest.mark.gpu
-def test_a_micro_batch_never_waits_for_the_gpu():
-    model = make_model(dropout=0.1).cuda()
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_micro_batch_never_waits_for_the_gpu(family):
+    model = make_model(family, dropout=0.1).cuda()
     engine = MaskedLMEngine(model, "fp16", choose_ops(model.config, torch.device("cuda", 0), torch.float16))
-    trainer, (batch,) = Trainer(model, engine), weigh([random_batch(LENGTHS, WORDS)], Group())
+    trainer, (batch,) = Trainer(model, engine), weigh([random_batch(LENGTHS, WORDS, pairs=family == "bert")], Group())
     trainer.step([batch])
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from pretrain import kernels
-from pretrain.model import Bert, ModelConfig, Ops, choose_ops
+from pretrain.model import ModelConfig, Ops, build_model, choose_ops
 from pretrain.model.cpu_ops import CpuOps
 from pretrain.model.start import start_as_published
 from pretrain.model.stock import load_stock, save_stock, stock_name
@@ -20,10 +20,11 @@ LENGTHS = [150, 7, 33, 1, 64, 290, 32]
 WORDS = 333
 
 
-def make_model(family="bert", dropout=0.0):
+def make_model(family="bert", dropout=0.0, **changes):
     shape = {"hidden_size": 72, "num_hidden_layers": 3, "num_attention_heads": 3, "intermediate_size": 301}
-    config = ModelConfig(model_type=family, vocab_size=WORDS, pad_token_id=int(family != "bert"), **shape)
-    model = Bert(config.with_dropout(dropout))
+    shape |= {"model_type": family, "vocab_size": WORDS, "local_attention": 20, "global_attn_every_n_layers": 2}
+    config = ModelConfig.parse(shape | changes).with_tokens(int(family != "bert"), 2, 3)
+    model = build_model(config.with_dropout(dropout))
     start_as_published(model, 0)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():  # zero biases and flat attention would hide mistakes
@@ -36,15 +37,17 @@ def make_ops(kind, model, precision="fp32"):
     dtype = DTYPES[precision]
     if kind == "torch":
         return Ops(dtype)
-    if kind == "cuda":
-        return choose_ops(model.cuda().config, torch.device("cuda", 0), dtype)
+    if kind.startswith("cuda"):
+        return choose_ops(model.cuda().config, torch.device("cuda", 0), dtype, compile=kind == "cuda")
     if (library := copy.copy(kernels.load())) is None:
         pytest.skip("needs a C compiler")
     library.own_products = kind == "kernels"
     return CpuOps(library, dtype)
 
 
-KINDS = ["kernels", "kernels with torch's products", "torch", pytest.param("cuda", marks=pytest.mark.gpu)]
+KINDS = ["kernels", "kernels with torch's products", "torch"]
+KINDS += [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("cuda", "cuda without kernels")]
+FAMILIES = ["bert", "modernbert"]
 
 
 def gradients(model, ops, batch, precision="fp32", scale=1.0):
@@ -55,14 +58,16 @@ def gradients(model, ops, batch, precision="fp32", scale=1.0):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "modernbert"])
 def test_loss_and_every_gradient_match_stock(kind, family, tmp_path):
     model = make_model(family)
     save_stock(model, tmp_path)
-    stock, report = transformers.AutoModelForPreTraining.from_pretrained(tmp_path, output_loading_info=True)
+    task = transformers.AutoModelForPreTraining if family == "bert" else transformers.AutoModelForMaskedLM
+    stock, report = task.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     batch = random_batch(LENGTHS, WORDS, pairs=family == "bert")
-    expected = stock(**padded(batch, model.config.pad_token_id)).loss
+    inputs = padded(batch, model.config.pad_token_id)
+    expected = stock(**{name: x for name, x in inputs.items() if "type" not in name or model.config.segments > 1}).loss
     expected.backward()
 
     loss, ours = gradients(model, make_ops(kind, model), batch)
@@ -74,8 +79,9 @@ def test_loss_and_every_gradient_match_stock(kind, family, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("precision", "least", "most"), [("fp16", 1e-4, 1e-2), ("bf16", 2e-3, 6e-2)])
-def test_16_bits_really_round(kind, precision, least, most):
-    model, batch = make_model(), random_batch(LENGTHS, WORDS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_16_bits_really_round(kind, family, precision, least, most):
+    model, batch = make_model(family), random_batch(LENGTHS, WORDS, pairs=family == "bert")
     exact = torch.cat([g.flatten() for g in gradients(model, Ops(), batch)[1].values()])
     _, rounded = gradients(model, make_ops(kind, model, precision), batch, precision, scale=1024)
     assert least < (torch.cat([g.flatten() for g in rounded.values()]) - exact).norm() / exact.norm() < most
@@ -91,12 +97,19 @@ def test_fp16_overflows_and_underflows(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])
-def test_with_dropout_the_gradient_is_the_slope_of_the_loss(kind):
-    model, batch = make_model(dropout=0.3), random_batch([150, 9, 40], WORDS)
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [
+        ("bert", ["bert.embeddings.position_embeddings.weight", "bert.encoder.layer.0.attention.self.key.weight"]),
+        ("modernbert", ["model.layers.0.mlp.Wi.weight", "model.layers.1.attn.Wqkv.weight"]),
+    ],
+)
+def test_with_dropout_the_gradient_is_the_slope_of_the_loss(kind, family, names):
+    model, batch = make_model(family, dropout=0.3), random_batch([150, 9, 40], WORDS, pairs=family == "bert")
     ops = make_ops(kind, model)
     loss, slopes = gradients(model, ops, batch)
     assert abs(loss - gradients(copy.deepcopy(model).eval(), ops, batch)[0]) > 1e-3
-    for name in ["bert.embeddings.position_embeddings.weight", "bert.encoder.layer.0.attention.self.key.weight"]:
+    for name in names:
         ends = []
         for step in (0.02, -0.02):
             moved = copy.deepcopy(model)
@@ -105,10 +118,11 @@ def test_with_dropout_the_gradient_is_the_slope_of_the_loss(kind):
         assert (ends[0] - ends[1]) / 0.04 == pytest.approx(slopes[name].norm().item(), rel=0.01)
 
 
-@pytest.mark.parametrize("kind", KINDS[:3])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_activation_checkpointing_changes_no_bit(kind, precision):
-    model, batch = make_model(dropout=0.1), random_batch(LENGTHS, WORDS)
+@pytest.mark.parametrize("kind", KINDS[:4])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_activation_checkpointing_changes_no_bit(kind, family):
+    precision = "fp16"
+    model, batch = make_model(family, dropout=0.1), random_batch(LENGTHS, WORDS, pairs=family == "bert")
     ops = make_ops(kind, model, precision)
     expected = gradients(model, ops, batch, precision)
     model.activation_checkpointing = True

@@ -32,3 +32,11 @@ def test_the_count_of_flops_is_torchs_own():
         gradients(model, Ops(), batch)
     spare_words = 6 * len(batch.mlm_labels) * model.config.hidden_size * (-WORDS % 64)
     assert necessary_flops(model.config, batch) == counter.get_total_flops() - spare_words
+
+
+def test_a_window_counts_only_the_keys_that_it_shows():
+    batch = random_batch([40, 7], WORDS, pairs=False)
+    kinds = (["full_attention"] * 3, ["full_attention", "sliding_attention", "full_attention"])
+    far, near = (necessary_flops(make_model("modernbert", layer_types=each).config, batch) for each in kinds)
+    hidden_pairs = sum(abs(i - j) > 10 for i in range(40) for j in range(40))
+    assert far - near == pytest.approx(6 * 2 * 72 * hidden_pairs)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from pretrain import Trainer, optim
-from pretrain.model import Bert, ModelConfig, Ops
+from pretrain.model import Bert, Ops
+from pretrain.model.config import BertConfig
 from pretrain.model.start import start_as_published
 from pretrain.parallel import Group, buffers, connect
 from pretrain.trainer.masked_lm import MaskedLMEngine, weigh
@@ -17,7 +18,7 @@ SCHEDULE = optim.WarmupSchedule("linear", 1e-2, 10, 2)
 
 
 def bert_trainer(group, precision="fp16", dropout=0.1, ops=None, device="cpu", **options):
-    model = Bert(ModelConfig(vocab_size=WORDS, **SMALL_MODEL).with_dropout(dropout))
+    model = Bert(BertConfig(vocab_size=WORDS, **SMALL_MODEL).with_dropout(dropout))
     start_as_published(model, seed=group.rank)  # the trainer must give every rank the first one's weights
     engine = MaskedLMEngine(model.to(device), precision, ops)
     return Trainer(model, engine, precision=precision, reduction="sum", group=group, **options)
@@ -89,7 +90,7 @@ def buckets_leave_during_the_backward_pass(group):
     transport, all_reduce = trainer.buffers.transport, trainer.buffers.transport.all_reduce
     transport.all_reduce = lambda tensor: (events.append("bucket"), all_reduce(tensor))[1]
     trainer.model.bert.embeddings.LayerNorm.weight.register_hook(lambda _: events.append("embeddings"))
-    step(trainer, 2)
+    trainer.step(weigh([random_batch([11, 6], WORDS, rate=0.9)] * 2, group))
     assert events[0] == "embeddings" and events.count("bucket") == len(trainer.buffers.buckets)
     assert (events[1] == "bucket") == transport.overlaps
 
@@ -105,6 +106,7 @@ if __name__ == "__main__":
         for optimizer in (optim.Adam(1e-2, epsilon=1e-4), optim.Lamb(1e-2, epsilon=1e-4)):
             ranks_only_split_the_work(group, optimizer, **options)
     ranks_only_split_the_work(group, optim.Adam(1e-3), 2e-3, "fp16", allreduce_16_bit=True, zero=True)
+    ranks_only_split_the_work(group, optim.Adam(1e-3), 2e-2, "bf16", allreduce_16_bit=True)
     buckets_leave_during_the_backward_pass(group)
     group.on_root(lambda: print("all scenarios passed"))
     group.close()

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from pretrain.errors import UserError
-from pretrain.model import Bert, ModelConfig
+from pretrain.model import Bert
+from pretrain.model.config import BertConfig
 from pretrain.trainer.masked_lm import MaskedLMEngine, Weighted
 from pretrain.trainer.onnx_bert import onnx_engine
 from tests.helpers import SMALL_MODEL, cli, launch, metrics, random_batch, weights
@@ -21,7 +22,7 @@ ONNX = ["--engine", "onnxruntime"]
 
 def make_model(dropout=0.0, **settings):
     torch.manual_seed(0)
-    model = Bert(ModelConfig(vocab_size=50, **SMALL_MODEL | settings).with_dropout(dropout))
+    model = Bert(BertConfig(vocab_size=50, **SMALL_MODEL | settings).with_dropout(dropout))
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     return model

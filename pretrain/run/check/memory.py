@@ -15,7 +15,7 @@ import torch
 
 from pretrain.config.settings import Settings
 from pretrain.errors import UserError
-from pretrain.model import Bert
+from pretrain.model import build_model
 from pretrain.parallel import Group
 from pretrain.run import origin
 from pretrain.run.check.limits import node_limit
@@ -79,7 +79,7 @@ def require_room_for_weights(settings: Settings, group: Group, source: str | Non
         if "vocab_size" not in config.model_fields_set:  # the data has yet to decide it
             config = config.model_copy(update={"vocab_size": 64})
         with torch.device("meta"):
-            return sum(parameter.numel() for parameter in Bert(config).parameters())
+            return sum(parameter.numel() for parameter in build_model(config).parameters())
 
     def compare() -> None:
         copies = 2 + 2 / (group.size if settings.zero else 1)  # weights, gradient and two moments
