@@ -89,7 +89,7 @@ class ComputeSettings(Section):
     deterministic: bool = False
     """Use only repeatable GPU kernels. A CPU run is always repeatable."""
     compile: bool = True
-    """Use the fused GPU kernels, which Triton compiles in the first step."""
+    """Use the fused GPU kernels, which Triton compiles at the start."""
     engine: Literal["torch", "onnxruntime"] = "torch"
     """What runs the forward and backward passes."""
 

@@ -19,8 +19,10 @@ FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 class Kernels:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
-        # torch's BLAS on x86 is MKL, which runs at under half of the hardware's rate on AMD. Elsewhere it is at home.
-        self.own_products: bool = "AuthenticAMD" in build.processor() and library.vector_lanes() >= 8
+        # torch's BLAS on x86 is MKL. On AMD it leaves AVX-512 unused and is slow on thin products, but with AVX2 alone
+        # it is the faster on large ones. Elsewhere it is at home.
+        self._lanes: int = library.vector_lanes()
+        self.own_products: bool = "AuthenticAMD" in build.processor() and self._lanes >= 8
         self.own_products &= os.environ.get("PRETRAIN_KERNELS") != "torch-products"
 
     def call(self, name: str, *arguments: Tensor | int | float | None) -> None:
@@ -31,8 +33,9 @@ class Kernels:
         self, a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None, add_to: Tensor | None = None
     ) -> Tensor:
         """a @ b + bias, with operands and result rounded to `dtype`. Each operand is contiguous or a transpose."""
-        if self.own_products:
-            (m, k), n = a.shape, b.shape[1]
+        (m, k), n = a.shape, b.shape[1]
+        is_large = min(m, n, k) >= 256 and m * n * k > 2**28
+        if self.own_products and not (is_large and self._lanes == 8 and dtype == torch.float32):
             out = a.new_empty(m, n) if add_to is None else add_to
             assert b.shape[0] == k and out.shape == (m, n)
             add = int(add_to is not None)

@@ -6,6 +6,7 @@
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
 #define BLOCK_ROWS 48
 #define BLOCK_DEPTH 256
+#define STRIP (TILE_ROWS * BLOCK_DEPTH + 16)
 #define BLOCK_COLUMNS (LANES == 16 ? 512 : 256)  // B's block fills half of the L2 cache
 
 #define LOW(i) (i / 2 + i % 2 * LANES)
@@ -47,10 +48,22 @@ static void pack_b(float *packed, Matrix b, i64 depth, i64 columns, int format) 
                     if (i < w) store(PLACE(j + i, column), rounded(square[i], format), LANES));
 }
 
-// A's block keeps its orientation: `count` lines of `length` go `pitch` apart.
-static void pack_a(float *packed, i64 pitch, const float *a, i64 stride, i64 count, i64 length, int format) {
-    for (i64 i = 0; i < count; i++)
-        FOR_ROW(length, store(packed + i * pitch + j, rounded(load(a + i * stride + j, w), format), LANES));
+// A's block keeps its orientation. By rows it becomes [TILE_ROWS, BLOCK_DEPTH], and by columns strips of
+// [depth, TILE_ROWS], where each store's spare lanes are overwritten by the next.
+static void pack_a(float *packed, Matrix a, i64 rows, i64 depth, int format) {
+    if (a.across == 1) {
+        for (i64 i = 0; i < rows; i++)
+            FOR_ROW(depth, store(packed + i * BLOCK_DEPTH + j, rounded(load(a.data + i * a.down + j, w), format), LANES));
+        return;
+    }
+    for (i64 p = 0; p < depth; p++)
+        for (i64 i = 0; i < rows; i += TILE_ROWS) {
+            const float *from = a.data + p * a.across + i;
+            float *to = packed + i / TILE_ROWS * STRIP + p * TILE_ROWS;
+            // Whole vectors may run on into the next column, but not past the last.
+            if (LANES >= TILE_ROWS && (p + 1 < depth ? a.across : 0) + rows - i >= LANES) store(to, rounded(load(from, LANES), format), LANES);
+            else FOR_ROW(MIN(TILE_ROWS, rows - i), store(to + j, rounded(load(from + j, w), format), LANES));
+        }
 }
 
 typedef struct {
@@ -69,7 +82,7 @@ INLINE void tile(const Tile *t, const int vectors, const i64 down, const i64 acr
         }
     for (i64 i = 0; i < t->upcoming_count; i++) __builtin_prefetch(t->upcoming + i * t->upcoming_stride, 0, 2);
     const float *a = t->a, *b = t->b;
-    _Pragma("GCC unroll 2") for (i64 p = t->depth; p > 0; p--, a += across, b += TILE_COLUMNS)
+    _Pragma("GCC unroll 2") for (i64 p = t->depth; p > 0; p--, a += across, b += TILE_COLUMNS, __builtin_prefetch(b + 128))
         _Pragma("GCC unroll 6") for (int i = 0; i < TILE_ROWS; i++)
             _Pragma("GCC unroll 4") for (int v = 0; v < vectors; v++)
                 sum[i][v] += a[i * down] * ((const vec *)b)[v];
@@ -100,7 +113,7 @@ INLINE void tile(const Tile *t, const int vectors, const i64 down, const i64 acr
         else tile(t, MIN(3, TILE_VECTORS), down, across);               \
     }
 TILES(tile_of_rows, BLOCK_DEPTH, 1)
-TILES(tile_of_columns, 1, BLOCK_ROWS)
+TILES(tile_of_columns, 1, TILE_ROWS)
 
 void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, float *c, i64 ldc, const float *bias, int add, int format) {
     if (m <= 0 || n <= 0) return;
@@ -114,7 +127,7 @@ void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, float *c, i64 ldc, const 
     }
     static _Thread_local float *packed_a, *packed_b;
     if (!packed_a) {
-        packed_a = memset(floats(BLOCK_ROWS * BLOCK_DEPTH), 0, BLOCK_ROWS * BLOCK_DEPTH * sizeof(float));
+        packed_a = memset(floats(BLOCK_ROWS / TILE_ROWS * STRIP), 0, BLOCK_ROWS / TILE_ROWS * STRIP * sizeof(float));
         packed_b = floats(BLOCK_DEPTH * BLOCK_COLUMNS);
     }
     const int by_rows = a.across == 1;
@@ -129,13 +142,12 @@ void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, float *c, i64 ldc, const 
             for (i64 row = 0; row < m; row += block_rows) {
                 const i64 rows = MIN(block_rows, m - row);
                 const float *block = a.data + row * a.down + p * a.across, *next = block + block_rows * a.down;
-                if (by_rows) pack_a(packed_a, BLOCK_DEPTH, block, a.down, rows, depth, format);
-                else pack_a(packed_a, BLOCK_ROWS, block, a.across, depth, rows, format);
+                pack_a(packed_a, (Matrix){block, a.down, a.across}, rows, depth, format);
                 i64 turn = 0;
                 for (i64 i = 0; i < rows; i += TILE_ROWS)
                     for (i64 strip = 0; strip < strips; strip++, turn++) {
                         const i64 j = column + strip * TILE_COLUMNS;
-                        t.a = packed_a + i, t.b = packed_b + strip * TILE_COLUMNS * depth;
+                        t.a = packed_a + i / TILE_ROWS * STRIP, t.b = packed_b + strip * TILE_COLUMNS * depth;
                         t.c = c + (row + i) * ldc + j, t.bias = bias && p == 0 ? bias + j : NULL;
                         t.rows = rows - i, t.columns = MIN(TILE_COLUMNS, n - j);
                         if (by_rows) {

@@ -22,8 +22,7 @@ class CpuOps(Ops):
         self.kernels = kernels
 
     def describe(self) -> str:
-        products = "their own" if self.kernels.own_products else "torch's"
-        return f"fused CPU kernels with variable-length attention and {products} matrix products"
+        return "fused CPU kernels with variable-length attention"
 
     def embed(self, ids: Tensor, table: nn.Embedding) -> Tensor:
         return run(_Embed, self, ids, table.weight)

@@ -1,11 +1,6 @@
 """The fastest operations that a device can run."""
 
-import importlib.util
 import logging
-import os
-import shutil
-import sysconfig
-from pathlib import Path
 
 import torch
 
@@ -14,6 +9,7 @@ from pretrain.model.attention import flash_fits
 from pretrain.model.config import ModelConfig
 from pretrain.model.cpu_ops import CpuOps
 from pretrain.model.ops import Ops
+from pretrain.model.trial import disagreement
 
 log = logging.getLogger(__name__)
 
@@ -23,18 +19,17 @@ def choose_ops(config: ModelConfig, device: torch.device, dtype: torch.dtype, *,
         library = kernels.load()
         return CpuOps(library, dtype) if library else Ops(dtype)
     flash = flash_fits(device, dtype, config.hidden_size // config.num_attention_heads)
-    if flash and compile and _can_compile():
+    return (flash and compile and tried_gpu_ops(config, device, dtype)) or Ops(dtype, flash=flash)
+
+
+def tried_gpu_ops(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Ops | None:
+    try:
         from pretrain.model.gpu_ops import GpuOps
 
-        return GpuOps(dtype)
-    return Ops(dtype, flash=flash)
-
-
-def _can_compile() -> bool:
-    """Triton builds its launchers with the C compiler, against Python's headers."""
-    headers = Path(sysconfig.get_path("include"), "Python.h")
-    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    if importlib.util.find_spec("triton") and any(map(shutil.which, compilers)) and headers.exists():
-        return True
-    log.warning("the fused GPU kernels need triton, a C compiler and Python's headers, so the GPU trains more slowly")
-    return False
+        if (name := disagreement(ops := GpuOps(dtype), config, device)) is None:
+            return ops
+        problem = f"give a wrong gradient for {name}"
+    except Exception as error:  # no triton, no C compiler, no Python.h, a read-only cache: they share no class
+        problem = f"do not run ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+    log.warning("on %s the fused kernels %s, so plain torch trains, more slowly", device, problem)
+    return None

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from pretrain.model import Ops
 from pretrain.model.inputs import Layout
+from pretrain.model.select import tried_gpu_ops
 from tests.helpers import random_batch
 from tests.model.test_parity import FAMILIES, WORDS, gradients, make_model
 
@@ -109,3 +110,14 @@ def test_the_norm_drops_without_pattern_and_the_same_both_ways(ops):
     assert dropped.mean(1).std().item() == pytest.approx(0.3 / 1000**0.5, rel=0.2)
     for other in (second, first.roll(1, 0), *(first.roll(shift, 1) for shift in (1, 2, 16, 64))):
         assert torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1].abs() < 4 * error
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_kernels_that_fail_their_trial_are_not_used(ops, family, monkeypatch, caplog):
+    config = make_model(family, hidden_size=32, num_attention_heads=1, max_position_embeddings=6).config
+    assert type(tried_gpu_ops(config, DEVICE, torch.float16)) is type(ops) and not caplog.text
+    attend = type(ops).attend
+    monkeypatch.setattr(type(ops), "attend", lambda *arguments: 1.5 * attend(*arguments))
+    assert tried_gpu_ops(config, DEVICE, torch.float16) is None and "a wrong gradient" in caplog.text
+    monkeypatch.setattr(type(ops), "attend", lambda *_: open("/no/compiler").close())
+    assert tried_gpu_ops(config, DEVICE, torch.float16) is None and "FileNotFoundError" in caplog.text

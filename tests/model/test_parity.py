@@ -38,7 +38,10 @@ def make_ops(kind, model, precision="fp32"):
     if kind == "torch":
         return Ops(dtype)
     if kind.startswith("cuda"):
-        return choose_ops(model.cuda().config, torch.device("cuda", 0), dtype, compile=kind == "cuda")
+        ops = choose_ops(model.cuda().config, torch.device("cuda", 0), dtype, compile=kind == "cuda")
+        has_kernels = kind == "cuda" and precision != "fp32" and torch.cuda.get_device_capability() >= (8, 0)
+        assert ("kernels" in ops.describe()) == has_kernels
+        return ops
     if (library := copy.copy(kernels.load())) is None:
         pytest.skip("needs a C compiler")
     library.own_products = kind == "kernels"
