@@ -85,8 +85,8 @@ def ranks_only_split_the_work(group, optimizer, tolerance=1e-5, precision="fp32"
     assert share == (1 / group.size if options.get("zero") else 1)
 
 
-def buckets_leave_during_the_backward_pass(group):
-    trainer, events = bert_trainer(group, "fp32", ops=Ops()), []
+def buckets_leave_during_the_backward_pass(trainer):
+    events, group = [], trainer.group
     transport, all_reduce = trainer.buffers.transport, trainer.buffers.transport.all_reduce
     transport.all_reduce = lambda tensor: (events.append("bucket"), all_reduce(tensor))[1]
     trainer.model.bert.embeddings.LayerNorm.weight.register_hook(lambda _: events.append("embeddings"))
@@ -107,6 +107,6 @@ if __name__ == "__main__":
             ranks_only_split_the_work(group, optimizer, **options)
     ranks_only_split_the_work(group, optim.Adam(1e-3), 2e-3, "fp16", allreduce_16_bit=True, zero=True)
     ranks_only_split_the_work(group, optim.Adam(1e-3), 2e-2, "bf16", allreduce_16_bit=True)
-    buckets_leave_during_the_backward_pass(group)
+    buckets_leave_during_the_backward_pass(bert_trainer(group, "fp32"))
     group.on_root(lambda: print("all scenarios passed"))
     group.close()
