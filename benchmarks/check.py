@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 
 RUNS = {
-    "mini": ["--max-steps", "80", "--eval-every", "40"],
-    "base": ["--max-steps", "14", "--global-batch-size", "8", "--micro-batch-size", "4", "--eval-samples", "16"],
+    "mini": ["--max-steps", "30"],
+    "base": ["--max-steps", "10", "--global-batch-size", "4", "--micro-batch-size", "2", "--eval-samples", "8"],
 }
 UNITS = {"ms": 0.001, "s": 1, "min": 60, "h": 3600, "MiB": 1, "GiB": 1024}
 

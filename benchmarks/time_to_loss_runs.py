@@ -55,6 +55,7 @@ def execute(run: Run, folder: Path, jobs: int) -> dict[str, Any]:
 def _settings(run: Run, recipe: list[str], folder: Path) -> Settings:
     flags = {
         "model": run.model,
+        "document-break": "file",  # full rows, so that the baselines lose no time on padding
         "max-steps": run.steps,
         "eval-every": run.steps,
         "eval-samples": run.batch,
@@ -102,7 +103,7 @@ def _stock_model(run: Run, data: TrainingData) -> transformers.PreTrainedModel:
 
 
 def _arguments(batch: Batch) -> dict[str, torch.Tensor]:
-    return {name: rows for name, rows in padded_to_longest(batch).items() if name != "token_type_ids"}
+    return padded_to_longest(batch, len(batch.offsets) - 1)
 
 
 def _train_baseline(run: Run, data: TrainingData, folder: Path) -> tuple[Saved, float, float]:
