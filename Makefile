@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
+# Modules are compiled when they are first imported, and the tests start Python hundreds of times.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-long test-gpu lint benchmark
 
@@ -9,7 +11,7 @@ setup: $(VENV)/installed
 
 $(VENV)/installed: requirements.txt setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements.txt
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements.txt
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	touch $@
 
@@ -18,7 +20,7 @@ demo: setup
 	$(BIN)/mpirun -np 8 $(BIN)/python -m pretrain --device cpu
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-long: setup
 	$(BIN)/python -m pytest -m long --timeout 3600

@@ -31,6 +31,7 @@ def probing(folder):
     return stand_in(folder, f"exec {shlex.join(words)}")
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_under_open_mpi_which_would_kill_the_ranks(small, tmp_path):
     rig, run = Rig(tmp_path, ("step 5", 0, "wait, then dawdle")), tmp_path / "my $run"
     env = mpirun("openmpi") | {"PRETRAIN_PYTHON": str(rig.python), "PRETRAIN_RANKS_PER_NODE": "2"}
@@ -76,6 +77,7 @@ def test_a_hostfile_gives_one_rank_a_slot(nodes, tmp_path, launcher, line):
     assert found == [(host, local_rank, 10, "tcp,self") for host in ("n1", "n2") for local_rank in (0, 1)]
 
 
+@pytest.mark.long
 def test_the_second_phase_waits_for_the_first_to_finish(small, tmp_path):
     flags = [
         "--global-batch-size",

@@ -67,6 +67,7 @@ def test_a_job_on_two_nodes_requeues_itself_and_ends_as_an_unbroken_run(slurm, s
     assert slurm.nodes.bytes_sent() - sent > 10 * (run / "model" / "model.safetensors").stat().st_size
 
 
+@LONG
 def test_prepare_then_two_phases_by_mpirun_with_no_home_and_no_network(slurm, small, tmp_path):
     env = {"PRETRAIN_CACHE_DIR": "", "SCRATCH": "", "PRETRAIN_PYTHON": sys.executable}
     text = ROOT / "data" / "samples" / "sentences.txt"
@@ -90,7 +91,8 @@ def test_prepare_then_two_phases_by_mpirun_with_no_home_and_no_network(slurm, sm
     assert (tmp_path / "pretrain-cache").is_dir() and "warning" not in log
 
 
-@pytest.mark.parametrize("launcher", ["pmi2", *(pytest.param(name, marks=LONG) for name in ("mpich", "openmpi"))])
+@LONG
+@pytest.mark.parametrize("launcher", ["pmi2", "mpich", "openmpi"])
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, small, tmp_path, launcher):
     rig = Rig(tmp_path, ("step 5", 0, "wait, then dawdle"))
     env = site(launcher) | {"PRETRAIN_PYTHON": rig.python}

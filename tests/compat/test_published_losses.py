@@ -42,7 +42,8 @@ def columns():
     return torch.tensor([ids[word] for word in words[: len(words) // 20 * 20]]).view(20, -1).T.contiguous()
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(42, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [0, 42])
 @pytest.mark.parametrize("optimizer", ["Adam", "Lamb"])
 def test_clipping_tables(columns, optimizer, seed):
     # Dropout draws other masks here, and the published run read the training split: hence the tolerances.

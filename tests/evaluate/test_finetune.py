@@ -99,6 +99,7 @@ def test_examples_are_laid_out_and_cut_as_by_the_stock_tokenizer(family, parts, 
     assert 0 < ours.truncated == sum(len(ids) > length for ids in stock(*columns)["input_ids"])
 
 
+@pytest.mark.long
 def test_ranks_and_micro_batches_only_split_the_work(tmp_path, capsys, caplog):
     flags = ["finetune", publish(tmp_path / "model"), *task(tmp_path), "--dropout", 0, "--device", "cpu"]
     flags += ["--epochs", 0.3, "--global-batch-size", 7, "--max-seq-length", 9]

@@ -68,7 +68,7 @@ def test_a_library_that_is_not_the_launchers_is_refused_with_the_fix(tmp_path, l
     ("flags", "words", "launcher", "ranks"),
     [
         (["--learning-rat", 1], "unknown flag --learning-rat", "mpich", 8),
-        (["--data", "latin.txt"], "--encoding", "mpich", 8),
+        pytest.param(["--data", "latin.txt"], "--encoding", "mpich", 8, marks=LONG),
         (["--data", "absent.txt"], "absent.txt", "torchrun", 2),
         pytest.param(["--data", "absent.txt"], "absent.txt", "mpich", 8, marks=LONG),
         pytest.param(["--data", "empty.txt"], "empty.txt", "mpich", 8, marks=LONG),

@@ -142,6 +142,7 @@ def test_a_shortened_step_is_scaled_by_its_micro_batches_alone(small, monkeypatc
     assert timing.time_steps(job, lambda: None).step == 150
 
 
+@pytest.mark.long
 def test_on_two_ranks_under_slurms_memory_limit(small, tmp_path):
     """A micro-batch far too large is refused untried, on every rank, and the size that is advised then passes."""
     flags = ["-m", "pretrain", "check", *small, "--output-dir", tmp_path / "run", "--global-batch-size", 100_000]

@@ -67,6 +67,7 @@ def test_it_resumes_bit_for_bit(chain, tmp_path):
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
 
 
+@pytest.mark.long
 def test_sharded_ranks_continue_one_process(chain, tmp_path):
     flags = [*chain, "--max-steps", 6, "--fp32"]
     cli(*flags, "--output-dir", tmp_path / "one")

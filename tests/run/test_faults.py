@@ -26,6 +26,7 @@ def flags(small, run):
     return [*small, *RUN, "--output-dir", run]
 
 
+@pytest.mark.long
 def test_a_signal_to_any_one_rank_under_any_launcher_loses_nothing(small, flags, run, tmp_path):
     rig = Rig(
         tmp_path,
@@ -102,7 +103,7 @@ def test_a_killed_rank_ends_the_job_and_is_named(flags, run, tmp_path, launcher,
     ("moment", "rank", "action", "verdict"),
     [
         ("step 1", 0, "SIGSTOP", "is not answering"),
-        ("start-up", 1, "SIGSTOP", "has not answered"),
+        pytest.param("start-up", 1, "SIGSTOP", "has not answered", marks=pytest.mark.long),
         pytest.param("step 1", 1, "wait", "is stuck", marks=pytest.mark.long),
     ],
 )
@@ -116,6 +117,7 @@ def test_a_stalled_rank_ends_the_job_and_is_named(flags, run, tmp_path, moment, 
         assert "loop.py" in (run / "stall" / f"rank-{1 - rank}.txt").read_text()
 
 
+@pytest.mark.long
 def test_a_long_start_is_no_stall_and_a_second_job_is_refused_meanwhile(flags, run, tmp_path):
     rig = Rig(tmp_path, ("start-up", 0, "wait"), ("step 1", 1, "raise"))
     job = rig.start(*flags, "--stall-timeout", 3)
@@ -158,7 +160,8 @@ def disk(tmp_path):
         yield inside, outside, ["nsenter", "--mount", f"--target={holder.pid}"]
 
 
-@pytest.mark.parametrize("room", [100_000, pytest.param(0, marks=pytest.mark.long)], ids=["for logs", "none"])
+@pytest.mark.long
+@pytest.mark.parametrize("room", [100_000, 0], ids=["for logs", "none"])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(small, tmp_path, disk, room):
     inside, outside, enter = disk
     rig, run = Rig(tmp_path, ("step 11", 0, "wait")), outside / "run"

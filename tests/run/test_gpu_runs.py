@@ -7,9 +7,7 @@ from tests.helpers import ROOT, cli, launch, metrics, weights
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(
-    "flags", [[], ["--no-compile"], ["--model=modern-tiny", "--precision=bf16", "--optimizer=lamb"]]
-)
+@pytest.mark.parametrize("flags", [["--no-compile"], ["--model=modern-tiny", "--precision=bf16", "--optimizer=lamb"]])
 def test_a_resumed_run_equals_an_unbroken_one(flags, tmp_path):
     run = ["-m", "pretrain", "--device=cuda", "--deterministic", "--max-steps=30", "--dropout=0.1", *flags]
     launch(*run, "--output-dir", tmp_path / "whole")

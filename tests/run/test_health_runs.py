@@ -87,6 +87,7 @@ def test_a_starved_loader(small, train, monkeypatch):
     assert train(*small, "--max-steps", 20).startswith("the data loader is starved")
 
 
+@pytest.mark.long
 def test_a_slowed_rank(small, tmp_path):
     log = launch("-c", SLOWED, *small, "--max-steps", 25, "--output-dir", tmp_path / "run", ranks=2)
     text = verdict(tmp_path / "run", log)

@@ -201,7 +201,9 @@ def test_a_second_phase_needs_a_finished_run_or_a_named_checkpoint(flags, unbrok
     assert weights(tmp_path / "frozen") == weights(unbroken)
 
 
-@pytest.mark.parametrize(("optimizer", "launcher"), [("adam", "mpich"), ("lamb", "openmpi")])
+@pytest.mark.parametrize(
+    ("optimizer", "launcher"), [pytest.param("adam", "mpich", marks=pytest.mark.long), ("lamb", "openmpi")]
+)
 def test_a_checkpoint_moves_between_rank_counts_and_sharding(flags, tmp_path, optimizer, launcher):
     exact = [*flags, "--dropout", 0, "--precision", "fp32", "--optimizer", optimizer, "--learning-rate", 0.02]
     cli(*exact, "--output-dir", tmp_path / "whole")

@@ -52,6 +52,7 @@ def assert_learned_and_loads(run, margin):
     assert len({path.stat().st_mode for path in (run / "model").iterdir()}) == 1
 
 
+@pytest.mark.long
 def test_the_built_in_text_is_learned(tmp_path):
     output = launch("-m", "pretrain", "--max-steps", 120, ranks=2, cwd=tmp_path)
     assert_learned_and_loads(tmp_path / "pretrain-run", 0.2)
@@ -78,7 +79,7 @@ def alone(small, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+@pytest.mark.parametrize("ranks", [1, 3, *(pytest.param(count, marks=pytest.mark.long) for count in (2, 8))])
 def test_ranks_accumulation_and_allreduce_mode_do_not_change_the_losses(small, alone, tmp_path, ranks):
     """The batch of 10 does not divide evenly, and leaves many micro-batches empty."""
     runs = {

@@ -25,7 +25,9 @@ def test_a_real_overflow_halves_the_scale_and_changes_nothing_else(device):
     scenarios.an_overflow_on_one_rank_skips_the_update_on_all(Group(), device)
 
 
-@pytest.mark.parametrize(("ranks", "launcher"), [(3, "mpich"), (2, "openmpi"), (2, "torchrun")])
+@pytest.mark.parametrize(
+    ("ranks", "launcher"), [pytest.param(3, "mpich", marks=pytest.mark.long), (2, "openmpi"), (2, "torchrun")]
+)
 def test_the_same_on_several_ranks(ranks, launcher):
     assert "all scenarios passed" in launch("-m", "tests.trainer.scenarios", ranks=ranks, launcher=launcher, cwd=ROOT)
 
