@@ -67,7 +67,7 @@ def _settings(run: Run, recipe: list[str], folder: Path) -> Settings:
         "output-dir": folder,
     }
     words = [f"--{name}={value}" for name, value in flags.items()]
-    return parse(Settings, [*recipe, *words, "--no-compile", "--data", *run.data])  # neither side is compiled
+    return parse(Settings, [*recipe, *words, "--data", *run.data])
 
 
 def _train_recipe(run: Run, data: TrainingData, folder: Path) -> tuple[Saved, float, float]:

@@ -90,6 +90,8 @@ class ComputeSettings(Section):
     """Use only repeatable GPU kernels. A CPU run is always repeatable."""
     compile: bool = True
     """Use the fused GPU kernels, which Triton compiles at the start."""
+    cuda_graphs: bool = False
+    """Record those kernels' launches and replay them, which keeps a fast GPU busy."""
     engine: Literal["torch", "onnxruntime"] = "torch"
     """What runs the forward and backward passes."""
 

@@ -94,7 +94,7 @@ def _count(ids: NDArray[np.int64], positions: NDArray[np.int64], offsets: Iterab
     rows, columns = (torch.from_numpy(each.astype(np.int32)) for each in (starts, distinct % words))
     values = torch.from_numpy(counts).float()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks)")
         return torch.sparse_csr_tensor(rows, columns, values, (words, words), check_invariants=False)
 
 

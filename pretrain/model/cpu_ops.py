@@ -54,7 +54,7 @@ class CpuOps(Ops):
         return run(_Attention, self, layout, heads, float(rate), window, *projected)
 
     def word_loss(
-        self, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: float
+        self, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: float | Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         if not 0 <= labels.min() <= labels.max() < len(weight):
             raise IndexError("a label is outside the vocabulary")

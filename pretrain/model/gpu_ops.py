@@ -11,22 +11,14 @@ from torch.autograd import Function
 
 from pretrain.kernels.gpu import attention, rows
 from pretrain.model.inputs import Layout
-from pretrain.model.ops import Ops, Rotation, dropout_seed, gradient_of, run, split_qkv
+from pretrain.model.ops import Ops, Rotation, gradient_of, run, split_qkv
 
-_PROGRAMS = 1024  # for a sum over rows: enough to fill any GPU, and few enough that their partial sums are small
-TUNE = {
-    "norm": (2, 4),
-    "norm_backward": (2, 4, 512),
-    "gelu": (8, 256, 4),
-    "bias": (16, 256, 4, 2048),
-    "ce": (4096, 8),
-    "forward": (64, 64, 4, 2),
-    "backward_to_queries": (64, 64, 4, 2),
-    "backward_to_keys": (64, 64, 4, 2),
-}
+# Tiles, and the programs that share a sum over rows, are the fastest of a sweep on an H100 at the width of `base`.
+_PROGRAMS = 1056
 
 
 class GpuOps(Ops):
+    replayable = True
     logit_rows = 8192
 
     def describe(self) -> str:
@@ -62,7 +54,7 @@ class GpuOps(Ops):
         return run(_Attention, layout, heads, rate, window, *projected)
 
     def word_loss(
-        self, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: float
+        self, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: float | Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         words = len(weight)
         table = weight.new_empty(_ceiling(words, 64) * 64, weight.shape[1], dtype=self.dtype)  # for aligned logits
@@ -70,12 +62,11 @@ class GpuOps(Ops):
         offsets = F.pad(bias, (0, len(table) - words), value=-1e30)
         losses, d_bias, d_features = bias.new_empty(len(labels)), torch.zeros_like(offsets), torch.empty_like(features)
         chunks = _ceiling(len(labels), self.logit_rows)
+        gain = scale if isinstance(scale, Tensor) else bias.new_full((), scale)
         size = _ceiling(len(labels), 16 * chunks) * 16
         for x, right, loss, d_x in zip(*(t.split(size) for t in (features, labels, losses, d_features)), strict=True):
             logits = x @ table.t()
-            rows.cross_entropy[(len(x),)](
-                loss, logits, offsets, right, float(scale), words, len(table), TUNE["ce"][0], num_warps=TUNE["ce"][1]
-            )
+            rows.cross_entropy[(len(x),)](loss, logits, offsets, right, gain, words, len(table), 8192, num_warps=8)
             d_bias += _bias_gradient(logits)
             torch.mm(logits, table, out=d_x)
             _add_product([weight], logits[:, :words], x)
@@ -88,6 +79,11 @@ def _ceiling(count: int, unit: int) -> int:
 
 def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+def _seed(rate: float, like: Tensor) -> Tensor | None:
+    """From the device's generator, which the trainer has seeded."""
+    return torch.randint(2**62, (), device=like.device) if rate else None
 
 
 def _add(parameters: Sequence[Tensor | None], gradients: Sequence[Tensor]) -> None:
@@ -105,9 +101,9 @@ def _add_product(weights: Sequence[Tensor], d: Tensor, x: Tensor) -> None:
 
 
 def _bias_gradient(d: Tensor, x: Tensor | None = None, bias: Tensor | None = None, gated: bool = False) -> Tensor:
-    (count, width), (height, columns, warps, programs) = d.shape, TUNE["bias"]
+    (count, width), (height, columns, warps) = d.shape, (16, 128, 4) if x is None else (32, 128, 8)
     across = _ceiling(width, columns)
-    partial = d.new_empty(min(_ceiling(programs, across), _ceiling(count, height)), width, dtype=torch.float32)
+    partial = d.new_empty(min(_ceiling(_PROGRAMS, across), _ceiling(count, height)), width, dtype=torch.float32)
     rows.bias_backward[across, len(partial)](
         partial, x, bias, d, count, int(gated), width, height, columns, num_warps=warps
     )
@@ -147,9 +143,9 @@ class _Gelu(Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
         ctx.bias, ctx.gated = bias, gated
         ctx.save_for_backward(x)
-        count, width, (height, columns, warps) = len(x), x.shape[1] // (1 + gated), TUNE["gelu"]
+        count, width, height, columns = len(x), x.shape[1] // (1 + gated), 8, 256
         out, tasks = x.new_empty(count, width), _ceiling(count, height) * _ceiling(width, columns)
-        rows.gelu[(tasks,)](out, x, bias, count, int(gated), width, height, columns, num_warps=warps)
+        rows.gelu[(tasks,)](out, x, bias, count, int(gated), width, height, columns)
         return out
 
     @staticmethod
@@ -167,17 +163,14 @@ class _Norm(Function):
         ctx: Any, x: Tensor, x_bias: Tensor | None, residual: Tensor | None, weight: Tensor, bias: Tensor | None,
         epsilon: float, rate: float, dtype: torch.dtype, keep_total: bool,
     ) -> Any:  # fmt: skip
-        (count, width), seed = x.shape, dropout_seed(rate)
+        (count, width), seed = x.shape, _seed(rate, x)
         ctx.parameters, ctx.seed, ctx.rate = (weight, bias, x_bias), seed, rate
         ctx.dtypes = x.dtype, None if residual is None else residual.dtype
         ctx.set_materialize_grads(False)
         out, unit = x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape, dtype=dtype)
         spread, total = weight.new_empty(count), weight.new_empty(x.shape) if keep_total else None
-        height, warps = TUNE["norm"]
         tensors = out, unit, spread, total, x.contiguous(), x_bias, residual, weight, bias
-        rows.add_norm[(_ceiling(count, height),)](
-            *tensors, count, seed, epsilon, rate, width, height, _power_of_two(width), num_warps=warps
-        )
+        rows.add_norm[(_ceiling(count, 2),)](*tensors, count, seed, epsilon, rate, width, 2, _power_of_two(width))
         ctx.save_for_backward(unit, spread)
         return (out, total) if keep_total else out
 
@@ -185,11 +178,10 @@ class _Norm(Function):
     def backward(ctx: Any, d: Tensor, d_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
         (unit, spread), (count, width) = ctx.saved_tensors, d.shape
         d_x, d_residual = (None if dtype is None else d.new_empty(d.shape, dtype=dtype) for dtype in ctx.dtypes)
-        height, warps, programs = TUNE["norm_backward"]
-        partial = spread.new_empty(min(programs, _ceiling(count, height)), 3, width)
+        partial = spread.new_empty(min(_PROGRAMS, count), 3, width)
         tensors = d_x, d_residual, partial, d.contiguous(), d_total, unit, spread, ctx.parameters[0]
         rows.add_norm_backward[(len(partial),)](
-            *tensors, count, ctx.seed, ctx.rate, width, height, _power_of_two(width), num_warps=warps
+            *tensors, count, ctx.seed, ctx.rate, width, 1, _power_of_two(width), num_warps=1 if width <= 1024 else 8
         )
         _add(ctx.parameters, partial.sum(0).unbind())
         return d_x, None, d_residual, *[None] * 6
@@ -221,16 +213,16 @@ class _Attention(Function):
     def forward(ctx: Any, layout: Layout, heads: int, rate: float, window: int | None, *projected: Tensor) -> Tensor:
         q, k, v = split_qkv(projected)
         size = q.shape[1] // heads
-        ctx.layout, ctx.heads, ctx.seed = layout, heads, dropout_seed(rate)
+        ctx.layout, ctx.heads, ctx.seed = layout, heads, _seed(rate, q)
         ctx.shape = q.stride(0), k.stride(0), heads, size, _power_of_two(max(16, size)), size**-0.5, window, rate
         out, log_sums = q.new_empty(q.shape), q.new_empty(heads, len(q), dtype=torch.float32)
-        _Attention.launch(ctx, attention.forward, layout.longest[0], out, log_sums, q, k, v)
+        _Attention.launch(ctx, attention.forward, layout.bounds[0], out, log_sums, q, k, v)
         ctx.save_for_backward(out, log_sums, *projected)
         return out
 
     @staticmethod
     def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:
-        (out, log_sums, *projected), (queries, keys) = ctx.saved_tensors, ctx.layout.longest
+        (out, log_sums, *projected), (queries, keys) = ctx.saved_tensors, ctx.layout.bounds
         gradients, expected, d = [torch.empty_like(x) for x in projected], torch.empty_like(log_sums), d.contiguous()
         (d_q, d_k, d_v), inputs = split_qkv(gradients), (log_sums, *split_qkv(projected))
         _Attention.launch(ctx, attention.backward_to_queries, queries, d_q, expected, d, out, *inputs)
@@ -239,7 +231,8 @@ class _Attention(Function):
 
     @staticmethod
     def launch(ctx: Any, kernel: Any, longest: int, *tensors: Tensor) -> None:
-        layout, (block, step, warps, stages) = ctx.layout, TUNE[kernel.fn.__name__]
+        layout, usual = ctx.layout, (64, 64 if kernel is attention.forward else 32, 4, 3)
+        block, step, warps, stages = (16, 16, 1, 1) if layout.keys[-1] < 24 * len(layout.keys) else usual
         blocks = _ceiling(longest, block)
         kernel[(blocks * ctx.heads * (len(layout.keys) - 1),)](
             *tensors, *layout.offsets, int(layout.queries[-1]), blocks, ctx.seed, *ctx.shape, block, step,

@@ -46,6 +46,12 @@ class Layout:
     def longest(self) -> tuple[int, int]:
         return int(np.diff(self.queries).max()), int(np.diff(self.keys).max())
 
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """`longest`, rounded up to values that many batches share."""
+        queries, keys = (1 << max(5, (count - 1).bit_length()) for count in self.longest)
+        return queries, keys
+
     @cached_property
     def buckets(self) -> tuple[list[Bucket], Tensor]:
         """The buckets, and where each real query is among all their padded ones."""
@@ -108,3 +114,8 @@ class Inputs(Tokens):
         ids, types, positions, rows, targets, firsts, words, sentences = joined.split([len(a) for a in arrays])
         layouts = Layout(batch.offsets, batch.offsets, device), Layout(read_offsets, batch.offsets, device)
         return cls(ids, types, positions, rows, *layouts, targets, firsts, words, sentences)
+
+    def tensors(self) -> list[Tensor]:
+        """All that the GPU kernels read."""
+        fields = [value for value in vars(self).values() if isinstance(value, Tensor)]
+        return [*fields, *self.all_layout.offsets, *self.read_layout.offsets]

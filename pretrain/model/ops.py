@@ -22,6 +22,7 @@ class Ops:
     """The caller provides autocast, or its CPU equivalent. `dtype` is what that computes in."""
 
     rounds_itself = False  # whether 16-bit arithmetic needs no context from the caller
+    replayable = False  # whether a CUDA graph of them serves all inputs of one shape, and negative labels are ignored
     logit_rows = 2048  # targets whose logits exist at once
 
     def __init__(self, dtype: torch.dtype = torch.float32, *, flash: bool = False) -> None:
@@ -86,7 +87,7 @@ class Ops:
         return (attention.flash if self._flash else attention.bucketed)(q, k, v, layout, rate, window).flatten(1)
 
     def word_loss(
-        self, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: float
+        self, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: float | Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The summed cross-entropy over the vocabulary, and its backward pass at once, so full logits never exist.
 
@@ -128,7 +129,7 @@ def gradient_of(parameter: Tensor) -> Tensor:
 
 
 def dropout_seed(rate: float) -> int:
-    """From the CPU's generator, which the trainer has seeded. Always too large for 32 bits, so its type is fixed."""
+    """From the CPU's generator, which the trainer has seeded."""
     return int(torch.randint(2**32, 2**62, ())) if rate else 2**32
 
 

@@ -1,7 +1,5 @@
 """Sums the flat gradient over ranks, bucket by bucket, while the backward pass is still running."""
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -22,9 +20,6 @@ class Reducer:
         self._ready: set[str] | None = None
         self._unsent = len(buffers.buckets)
         self._in_flight: list[tuple[Tensor, Tensor, Wait]] = []
-        if buffers.transport.overlaps:
-            for name, parameter in buffers.parameters.items():
-                parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, name))
 
     def begin(self) -> None:
         """The next backward pass completes the gradient: send each bucket as soon as it is final."""
@@ -49,7 +44,8 @@ class Reducer:
             gradients[bucket.start : part.start].zero_()
             gradients[part.stop : bucket.stop].zero_()
 
-    def _on_gradient(self, name: str, _parameter: Tensor) -> None:
+    def on_gradient(self, name: str) -> None:
+        """The backward pass has added this parameter's gradient."""
         if self._ready is None:
             return
         if name in self._ready and any(name in members for members in self._members[self._unsent :]):

@@ -22,6 +22,7 @@ from pretrain.trainer import StepResult, Trainer
 from pretrain.trainer.engine import Engine
 from pretrain.trainer.masked_lm import MaskedLMEngine, weigh
 from pretrain.trainer.precision import DTYPES
+from pretrain.trainer.replay import ReplayEngine
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,8 @@ def _trainer(model: Encoder, engine: MaskedLMEngine, settings: Settings, group: 
         from pretrain.trainer.onnx_bert import onnx_engine
 
         chosen = onnx_engine(model, settings.precision)
+    elif engine.ops.replayable and settings.cuda_graphs and not settings.activation_checkpointing:
+        chosen = ReplayEngine(engine)
     kinds: dict[str, Callable[..., optim.Adam | optim.Lamb]] = {
         "adam": optim.Adam,
         "lamb": optim.Lamb,

@@ -1,7 +1,8 @@
 """An engine turns a micro-batch into loss and gradients. Everything else is the trainer's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,11 @@ class Engine(ABC):
         Returns the loss's terms, unscaled and detached: [parts]. Dropout must follow torch's generator, which the
         trainer has seeded.
         """
+
+    def watch(self, parameters: Mapping[str, nn.Parameter], on_gradient: Callable[[str], None]) -> None:
+        """From now on, call `on_gradient` with a parameter's name as soon as `backward` has added its gradient."""
+        for name, parameter in parameters.items():
+            parameter.register_post_accumulate_grad_hook(partial(lambda name, _: on_gradient(name), name))
 
 
 class AutogradEngine(Engine):

@@ -23,6 +23,10 @@ class Weighted:
     mlm_weight: float
     nsp_weight: float
 
+    def factors(self, scale: float) -> tuple[float, ...]:
+        """The two weights, and the same under a loss scale."""
+        return self.mlm_weight, self.nsp_weight, scale * self.mlm_weight, scale * self.nsp_weight
+
 
 def weigh(batches: list[Batch], group: Group) -> list[Weighted | None]:
     """Divide by the counts of the whole step, so that ranks and accumulation only split the work."""
@@ -43,7 +47,11 @@ class MaskedLMEngine(Engine):
         return forward_context(self._precision, self.device)
 
     def backward(self, batch: Weighted, scale: float) -> Tensor:
-        model, ops, inputs = self.model, self.ops, Inputs.of(batch.batch, self.device)
+        return self.passes(Inputs.of(batch.batch, self.device), batch.factors(scale))
+
+    def passes(self, inputs: Inputs, factors: tuple[float, ...] | Tensor) -> Tensor:
+        """Forward and backward, with `Weighted.factors`."""
+        model, ops, (mlm_weight, nsp_weight, mlm_scale, nsp_scale) = self.model, self.ops, factors
         losses = torch.zeros(2, device=self.device)
         roots: list[tuple[Tensor, Tensor | None]] = []  # where the backward pass starts, and with which gradient
         with self.forward_context():
@@ -51,16 +59,14 @@ class MaskedLMEngine(Engine):
             if len(inputs.mlm_labels):
                 features, (weight, bias) = model.word_features(hidden, inputs, ops), model.decoder
                 with torch.no_grad():
-                    loss, d_features, d_bias = ops.word_loss(
-                        features, weight, bias, inputs.mlm_labels, scale * batch.mlm_weight
-                    )
-                losses[0] = loss * batch.mlm_weight
+                    loss, d_features, d_bias = ops.word_loss(features, weight, bias, inputs.mlm_labels, mlm_scale)
+                losses[0] = loss * mlm_weight
                 roots += [(features, d_features), (bias, d_bias)]
             if len(inputs.nsp_labels):
                 logits = model.sentence_logits(hidden, inputs, ops)
-                loss = F.cross_entropy(logits, inputs.nsp_labels, reduction="sum") * batch.nsp_weight
-                losses[1] = loss.detach()
-                roots.append((loss * scale, None))
+                loss = F.cross_entropy(logits, inputs.nsp_labels, reduction="sum")
+                losses[1] = loss.detach() * nsp_weight
+                roots.append((loss * nsp_scale, None))
         if roots:
             with backward_context(self._precision, self.device):
                 torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])

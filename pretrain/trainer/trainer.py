@@ -85,6 +85,8 @@ class Trainer:
         self.updater = Updater(self.optimizer, self.buffers)
         self._engine = loss_fn if isinstance(loss_fn, Engine) else AutogradEngine(model, loss_fn, precision)
         self._reducer = Reducer(self.buffers, DTYPES[precision] if allreduce_16_bit else torch.float32)
+        if self.buffers.transport.overlaps:
+            self._engine.watch(trainable, self._reducer.on_gradient)
         self._mean = reduction == "mean"
         self._reduce_every_micro_batch = not allreduce_post_accumulation
         self._max_skipped_steps = max_skipped_steps

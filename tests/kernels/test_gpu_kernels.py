@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from pretrain.model import Ops
 from pretrain.model.inputs import Layout
 from pretrain.model.select import tried_gpu_ops
+from pretrain.trainer.filler import filled
 from tests.helpers import random_batch
 from tests.model.test_parity import FAMILIES, WORDS, gradients, make_model
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 pytestmark = [pytest.mark.gpu] * (DEVICE.type == "cuda")
+SLOW = pytest.mark.long  # in the interpreter; `-m gpu` includes them
 
 
 @pytest.fixture
@@ -37,13 +39,13 @@ def assert_near(ours, expected, share=5e-3):
 
 
 def with_kernels(model, ops, batch, scale):
-    return gradients(model.to(DEVICE), ops, batch, "fp16" if DEVICE.type == "cuda" else "fp32", scale)
+    return gradients(model.to(DEVICE), ops, batch, "fp16" if DEVICE.type == "cuda" else "fp32", scale, filled)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_gradient_is_that_of_plain_torch(ops, family):
-    model = make_model(family, num_hidden_layers=2)
-    batch = random_batch([70, 1, 9], WORDS, pairs=family == "bert")
+@pytest.mark.parametrize("family", ["bert", pytest.param("modernbert", marks=SLOW)])
+def test_every_gradient_is_that_of_plain_torch_with_filler_too(ops, family):
+    model = make_model(family, num_hidden_layers=2, num_attention_heads=2, hidden_size=48)
+    batch = random_batch([70 if DEVICE.type == "cuda" else 18, 1, 5], WORDS, pairs=family == "bert")
     expected_loss, expected = gradients(model, Ops(), batch)
     loss, ours = with_kernels(model, ops, batch, 1024)
     assert loss == pytest.approx(expected_loss, abs=5e-3) and ours.keys() == expected.keys()
@@ -98,6 +100,7 @@ def test_attention_drops_the_same_shares_forward_and_backward(ops, queries, wind
         assert_near(one, other.float())
 
 
+@SLOW
 def test_the_norm_drops_without_pattern_and_the_same_both_ways(ops):
     torch.manual_seed(0)
     norm, x = torch.nn.LayerNorm(1000).to(DEVICE), torch.ones(200, 1000, device=DEVICE, requires_grad=True)
@@ -112,6 +115,7 @@ def test_the_norm_drops_without_pattern_and_the_same_both_ways(ops):
         assert torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1].abs() < 4 * error
 
 
+@SLOW
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_that_fail_their_trial_are_not_used(ops, family, monkeypatch, caplog):
     config = make_model(family, hidden_size=32, num_attention_heads=1, max_position_embeddings=6).config

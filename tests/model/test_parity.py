@@ -1,6 +1,7 @@
 """Our encoder against stock `transformers`."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -53,10 +54,11 @@ KINDS += [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("cuda", "cuda w
 FAMILIES = ["bert", "modernbert"]
 
 
-def gradients(model, ops, batch, precision="fp32", scale=1.0):
+def gradients(model, ops, batch, precision="fp32", scale=1.0, fill=lambda batch: batch):
     model.zero_grad()
     torch.manual_seed(0)
-    loss = MaskedLMEngine(model, precision, ops).backward(weigh([batch], Group())[0], scale).sum().item()
+    weighted = dataclasses.replace(weigh([batch], Group())[0], batch=fill(batch))
+    loss = MaskedLMEngine(model, precision, ops).backward(weighted, scale).sum().item()
     return loss, {name: p.grad.cpu() / scale for name, p in model.named_parameters() if p.grad is not None}
 
 

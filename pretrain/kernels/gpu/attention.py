@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pretrain.kernels.gpu.noise import dropped
+from pretrain.kernels.gpu.noise import dropped, read_seed
 
-_RUN_TIME = ["queries", "blocks", "seed"]
+_RUN_TIME = ["queries", "blocks"]
 
 
 @triton.jit
@@ -62,6 +62,7 @@ def forward(
     block, head, q_first, q_count, k_first, k_count = _task(q_offsets, k_offsets, blocks, HEADS)
     if block * BLOCK >= q_count:
         return
+    noise = read_seed(seed)
     rows, k_at = block * BLOCK + tl.arange(0, BLOCK), k_first * K_PITCH + head * SIZE
     ids = head * queries + q_first + rows
     query = _read(q + q_first * Q_PITCH + head * SIZE, rows, q_count, Q_PITCH, SIZE, PADDED)
@@ -76,7 +77,7 @@ def forward(
         higher = tl.maximum(top, tl.max(scores, 1) * (SCALE * 1.44269504))
         shares, fade = tl.exp2(scores * (SCALE * 1.44269504) - higher[:, None]), tl.exp2(top - higher)
         top, whole = higher, whole * fade + tl.sum(shares, 1)
-        shares = dropped(shares, ids[:, None], columns[None, :], seed, RATE)
+        shares = dropped(shares, ids[:, None], columns[None, :], noise, RATE)
         mixed = tl.dot(shares.to(value.dtype), value, mixed * fade[:, None])
     whole = tl.where(rows < q_count, whole, 1.0)
     _write(out + (q_first * HEADS + head) * SIZE, mixed * (1 / whole)[:, None], rows, q_count, HEADS * SIZE, SIZE)
@@ -94,6 +95,7 @@ def backward_to_queries(
     block, head, q_first, q_count, k_first, k_count = _task(q_offsets, k_offsets, blocks, HEADS)
     if block * BLOCK >= q_count:
         return
+    noise = read_seed(seed)
     rows, k_at = block * BLOCK + tl.arange(0, BLOCK), k_first * K_PITCH + head * SIZE
     ids, q_at = head * queries + q_first + rows, q_first * Q_PITCH + head * SIZE
     out_at = (q_first * HEADS + head) * SIZE
@@ -108,7 +110,7 @@ def backward_to_queries(
         key = _read(k + k_at, columns, k_count, K_PITCH, SIZE, PADDED)
         value = _read(v + k_at, columns, k_count, K_PITCH, SIZE, PADDED)
         shares = tl.exp2(_scores(query, key, rows, columns, k_count, WINDOW) * (SCALE * 1.44269504) - log_sum[:, None])
-        d_shares = dropped(tl.dot(d, tl.trans(value)), ids[:, None], columns[None, :], seed, RATE)
+        d_shares = dropped(tl.dot(d, tl.trans(value)), ids[:, None], columns[None, :], noise, RATE)
         d_query = tl.dot((shares * (d_shares - mean[:, None])).to(key.dtype), key, d_query)
     _write(d_q + q_at, d_query * SCALE, rows, q_count, Q_PITCH, SIZE)
 
@@ -124,6 +126,7 @@ def backward_to_keys(
     block, head, q_first, q_count, k_first, k_count = _task(q_offsets, k_offsets, blocks, HEADS)
     if block * BLOCK >= k_count:
         return
+    noise = read_seed(seed)
     rows, k_at = block * BLOCK + tl.arange(0, BLOCK), k_first * K_PITCH + head * SIZE
     key = _read(k + k_at, rows, k_count, K_PITCH, SIZE, PADDED)
     value = _read(v + k_at, rows, k_count, K_PITCH, SIZE, PADDED)
@@ -136,7 +139,7 @@ def backward_to_keys(
         d = _read(d_out + (q_first * HEADS + head) * SIZE, columns, q_count, HEADS * SIZE, SIZE, PADDED)
         log_sum, mean = tl.load(log_sums + ids, columns < q_count, 0.0), tl.load(expected + ids, columns < q_count, 0.0)
         shares = tl.exp2(_scores(key, query, rows, columns, q_count, WINDOW) * (SCALE * 1.44269504) - log_sum[None, :])
-        kept = dropped(shares, ids[None, :], rows[:, None], seed, RATE)
+        kept = dropped(shares, ids[None, :], rows[:, None], noise, RATE)
         d_value = tl.dot(kept.to(d.dtype), d, d_value)
         d_scores = kept * tl.dot(value, tl.trans(d)) - shares * mean[None, :]
         d_key = tl.dot(d_scores.to(query.dtype), query, d_key)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pretrain.kernels.gpu.noise import dropped
+from pretrain.kernels.gpu.noise import dropped, read_seed
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def _read(pointers: tensor, real: tensor) -> tensor:
     return tl.load(pointers, real, 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["count", "seed"])
+@triton.jit(do_not_specialize=["count"])
 def add_norm(
     out: tensor, unit: tensor, spread: tensor, total: tensor,
     x: tensor, x_bias: tensor, residual: tensor, weight: tensor, bias: tensor, count: tensor, seed: tensor,
@@ -39,7 +39,7 @@ def add_norm(
     v = _read(x + at, real)
     if x_bias is not None:
         v += _read(x_bias + columns, columns < WIDTH)
-    v = dropped(v, rows, columns, seed, RATE)
+    v = dropped(v, rows, columns, read_seed(seed), RATE)
     if residual is not None:
         v += _read(residual + at, real)
     if total is not None:
@@ -55,7 +55,7 @@ def add_norm(
     tl.store(out + at, v, real)
 
 
-@triton.jit(do_not_specialize=["count", "seed"])
+@triton.jit(do_not_specialize=["count"])
 def add_norm_backward(
     d_x: tensor, d_residual: tensor, partial: tensor,
     d_out: tensor, d_total: tensor, unit: tensor, spread: tensor, weight: tensor, count: tensor, seed: tensor,
@@ -64,7 +64,7 @@ def add_norm_backward(
     """`partial` is [programs, 3, WIDTH]: the gradients of weight, bias and x_bias."""
     d_weight, d_bias = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     d_x_bias, each = tl.zeros([ROWS, COLUMNS], tl.float32), tl.arange(0, COLUMNS)
-    gain = _read(weight + each, each < WIDTH)[None, :]
+    gain, noise = _read(weight + each, each < WIDTH)[None, :], read_seed(seed)
     for block in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
         rows, columns, real = _tile(tl.cast(block, tl.int32), count, 0, WIDTH, ROWS, COLUMNS)
         at = rows * WIDTH + columns
@@ -78,7 +78,7 @@ def add_norm_backward(
             d += _read(d_total + at, real)
         if d_residual is not None:
             tl.store(d_residual + at, d, real)
-        d = dropped(d, rows, columns, seed, RATE)
+        d = dropped(d, rows, columns, noise, RATE)
         tl.store(d_x + at, d, real)
         d_x_bias += d
     mine = partial + tl.program_id(0) * 3 * WIDTH + each
@@ -162,19 +162,23 @@ def cross_entropy(
     losses: tensor, logits: tensor, bias: tensor, labels: tensor, scale: tensor,
     WORDS: constexpr, WIDTH: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
-    """Writes the loss of one row of logits + bias, and replaces the row by the gradient of `scale` times it."""
+    """Writes the loss of one row of logits + bias, and replaces the row by the gradient of `scale` times it.
+
+    Both are 0 for a negative label.
+    """
     number = tl.program_id(0).to(tl.int64)
     row, label = logits + number * WIDTH, tl.load(labels + number).to(tl.int32)
-    top, whole, right = -1e30, 0.0, _read(row + label, label < WORDS) + _read(bias + label, label < WORDS)
+    real = (label >= 0) & (label < WORDS)
+    top, whole, right = -1e30, 0.0, _read(row + label, real) + _read(bias + label, real)
     for start in range(0, WIDTH, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         v = _read(row + columns, columns < WIDTH) + tl.load(bias + columns, columns < WIDTH, -1e30)
         higher = tl.maximum(top, tl.max(v))
         top, whole = higher, whole * tl.exp(top - higher) + tl.sum(tl.exp(v - higher))
-    log_sum = top + tl.log(whole)
-    tl.store(losses + number, log_sum - right)
+    log_sum, gain = top + tl.log(whole), tl.where(real, tl.load(scale), 0.0)
+    tl.store(losses + number, tl.where(real, log_sum - right, 0.0))
     tl.debug_barrier()  # every thread has read the right word's logit
     for start in range(0, WIDTH, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         v = _read(row + columns, columns < WIDTH) + tl.load(bias + columns, columns < WIDTH, -1e30)
-        tl.store(row + columns, (tl.exp(v - log_sum) - (columns == label).to(tl.float32)) * scale, columns < WIDTH)
+        tl.store(row + columns, (tl.exp(v - log_sum) - (columns == label).to(tl.float32)) * gain, columns < WIDTH)
