@@ -90,7 +90,7 @@ class ComputeSettings(Section):
     """Use only repeatable GPU kernels. A CPU run is always repeatable."""
     compile: bool = True
     """Use the fused GPU kernels, which Triton compiles at the start."""
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     """Record those kernels' launches and replay them, which keeps a fast GPU busy."""
     engine: Literal["torch", "onnxruntime"] = "torch"
     """What runs the forward and backward passes."""
