@@ -166,8 +166,8 @@ def _at_unigram(which: str, loss: float, unigram: float, facts: Facts) -> Proble
         )
     else:
         remedy = (
-            "Try a third of the --learning-rate with a longer warmup, or a larger --global-batch-size, and see that "
-            "the data is running text and that the tokenizer suits it."
+            "Try a third of the --learning-rate with a longer warmup, a larger --global-batch-size or, for a large new "
+            "model, --config fast. See that the data is running text and that the tokenizer suits it."
         )
     return Problem(
         f"{which} loss is {loss:.2f}, and word frequencies alone (the unigram level) give {unigram:.2f}", remedy
