@@ -30,5 +30,6 @@ set_up_job() {
     # Home folders are small, and compute nodes are often offline. Every node must see the cache.
     export PRETRAIN_CACHE_DIR=${PRETRAIN_CACHE_DIR:-${SCRATCH:-$SLURM_SUBMIT_DIR}/pretrain-cache}
     export HF_DATASETS_CACHE=${HF_DATASETS_CACHE:-$PRETRAIN_CACHE_DIR/datasets}
+    export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$PRETRAIN_CACHE_DIR/triton}
     export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
 }

@@ -19,6 +19,10 @@ _PAIRS, _SHORTEN, _SHORT_LENGTH, _TARGETS, _CORRUPTION = range(5)  # the random 
 
 
 class Samples(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """Of the text that the samples come from."""
+
     def __len__(self) -> int: ...
 
     def batch(self, numbers: Ints, keys: Keys, training: bool) -> Batch:
@@ -36,6 +40,10 @@ class TextSamples:
     index: Index
     tokenizer: Tokenizer
     settings: DataSettings
+
+    @property
+    def fingerprint(self) -> str:
+        return self.corpus.fingerprint
 
     def __len__(self) -> int:
         return len(self.index)

@@ -22,6 +22,10 @@ class EvalSet:
     def samples(self) -> int:
         return sum(map(len, self.sources))
 
+    @property
+    def fingerprints(self) -> list[str]:
+        return [source.fingerprint for source in self.sources]
+
     def batches(self, rank: int, size: int, batch_size: int, limit: int | None = None) -> Iterator[Batch]:
         """This rank's share of all samples, or of `limit` evenly spread ones. Ranks may get unequal numbers."""
         total = self.samples

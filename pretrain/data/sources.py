@@ -109,9 +109,12 @@ def _expand(path: Path, named: bool) -> Iterator[Path]:
 
 
 def _is_ours(path: Path) -> bool:
-    return path.is_dir() and (
-        (path / "CACHEDIR.TAG").exists() or ((path / "status.json").exists() and (path / "config.yaml").exists())
-    )
+    """A cache or a run. A run that is starting has only its lock."""
+    if not path.is_dir():
+        return False
+    if (lock := path / "lock").is_file() and lock.stat().st_size < 4096 and b'"beat": ' in lock.read_bytes():
+        return True
+    return (path / "CACHEDIR.TAG").exists() or ((path / "status.json").exists() and (path / "config.yaml").exists())
 
 
 def _is_about_the_data(path: Path) -> bool:

@@ -70,7 +70,7 @@ def _sums(engine: MaskedLMEngine, batch: Batch) -> list[float]:
         inputs = Inputs.of(batch, engine.device)
         hidden = engine.model(inputs, engine.ops)
         if len(inputs.mlm_labels):
-            chunks = inputs.mlm_labels.split(engine.ops.logit_rows)
+            chunks = inputs.mlm_labels.split(_chunk(engine))
             for logits, labels in zip(_logits(engine, hidden, inputs), chunks, strict=True):
                 sums[0] += F.cross_entropy(logits, labels, reduction="none").sum(dtype=torch.float64)
                 sums[1] += (logits.gather(1, labels[:, None])[:, 0] == logits.amax(1)).sum()
@@ -79,8 +79,13 @@ def _sums(engine: MaskedLMEngine, batch: Batch) -> list[float]:
     return sums.tolist()
 
 
+def _chunk(engine: MaskedLMEngine) -> int:
+    """Logits take four times the memory here that they do in the GPU kernels, and CUDA graphs keep theirs."""
+    return min(engine.ops.logit_rows, 1024)
+
+
 def _logits(engine: MaskedLMEngine, hidden: Tensor, inputs: Inputs) -> Iterator[Tensor]:
-    for features in engine.model.word_features(hidden, inputs, engine.ops).split(engine.ops.logit_rows):
+    for features in engine.model.word_features(hidden, inputs, engine.ops).split(_chunk(engine)):
         yield engine.ops.word_logits(features, *engine.model.decoder)
 
 

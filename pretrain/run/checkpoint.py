@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pretrain.data import Tokenizer
 from pretrain.errors import UserError
-from pretrain.files import publish_folder
+from pretrain.files import publish_folder, write_json
 from pretrain.model import ModelConfig
 from pretrain.model.stock import read_weights, save_tokenizer, write_stock
 
@@ -52,6 +52,10 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return int(self.record["step"])
+
+    def amend(self, **changes: Any) -> None:
+        record = self.record | changes
+        write_json(self.path / RECORD, {**record, "checksum": _digest(record)})
 
     def trainer_state(self, config: ModelConfig) -> dict[str, Any]:
         """For `Trainer.load_state_dict`. The tensors are mapped, so a rank reads only the moments that it owns."""

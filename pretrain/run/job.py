@@ -60,13 +60,18 @@ class Job:
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"the GPU has no room for micro-batches of {self.micro_batch_size} samples: lower --micro-batch-size, "
-                "or add --activation-checkpointing or --zero"
+                "or add --activation-checkpointing, --zero or --no-cuda-graphs"
             ) from error
         return self.trainer.update()
 
 
 def identity(config: ModelConfig, data: TrainingData) -> dict[str, Any]:
-    return {"tokenizer": data.tokenizer.fingerprint, "data": data.fingerprint, "model": config.model_dump()}
+    return {
+        "tokenizer": data.tokenizer.fingerprint,
+        "data": data.fingerprint,
+        "eval_data": [each.fingerprints for each in data.eval_sets.values()],
+        "model": config.model_dump(),
+    }
 
 
 def build_job(settings: Settings, group: Group, checkpoint: Checkpoint | None = None) -> Job:
@@ -87,6 +92,7 @@ def build_job(settings: Settings, group: Group, checkpoint: Checkpoint | None = 
     settings = settings.model_copy(update={"objective": origin.objective_for(config, settings)})
     if checkpoint:
         resume.check_settings(checkpoint, settings)
+        settings = settings.model_copy(update={"init_from": checkpoint.record["settings"]["init_from"]})
 
     started = time.perf_counter()
     config, data, new_words = origin.data_for(config, settings, source, group, resuming=checkpoint is not None)

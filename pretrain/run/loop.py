@@ -124,6 +124,8 @@ class Loop:
         if (record["regular"] or is_best) and step != self._saved_step:
             self._saver.save(record, self._reporter.records.sync if self._reporter else lambda: None)
             self._saved_step, self._saved_at = step, time.monotonic()
+        elif is_best:  # it was saved before its evaluation was complete
+            self._saver.note_eval_loss(record["eval_loss"])
         return ending
 
     def _decide(self) -> tuple[Ending | None, bool]:
@@ -139,7 +141,7 @@ class Loop:
             ending = Ending(signal.Signals(int(number)).name, by_signal=True)
         elif out_of_time:
             ending = Ending("--max-minutes")
-        elif self._job.trainer.steps == settings.stop_at_step:
+        elif self._job.trainer.steps >= (settings.stop_at_step or math.inf):
             ending = Ending("--stop-at-step")
         return ending, bool(any_overdue)
 

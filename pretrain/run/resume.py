@@ -1,6 +1,7 @@
 """Whether a command continues the run in its folder, and from which checkpoint."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from pretrain.config.settings import Settings, flag
@@ -75,6 +76,9 @@ def rollback_of(given: Settings) -> dict[str, Any] | None:
 
 def check_settings(checkpoint: Checkpoint, settings: Settings) -> None:
     """What can be refused before any data is read."""
+    source = checkpoint.record["settings"]["init_from"]
+    if settings.init_from and str(Path(settings.init_from).expanduser().absolute()) == source:  # since deleted
+        settings = settings.model_copy(update={"init_from": source})
     _refuse_changes(checkpoint, settings, _FIXED)
 
 
@@ -86,7 +90,7 @@ def check_contents(checkpoint: Checkpoint, settings: Settings, identity: dict[st
             raise _refusal(settings, f"another tokenizer ({'; '.join(changed)})")
         if settings.tokenizer:
             raise _refusal(settings, f"another tokenizer than --tokenizer {settings.tokenizer} now holds")
-    if identity["data"] != before["data"] or identity["tokenizer"] != before["tokenizer"]:
+    if any(identity[name] != before[name] for name in ("data", "eval_data", "tokenizer")):
         changed = _changes(checkpoint, settings, _DATA) or ["the files of --data or --eval-data have changed"]
         raise _refusal(settings, f"other data ({'; '.join(changed)})")
     for name, value in before["model"].items():

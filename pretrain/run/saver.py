@@ -12,7 +12,7 @@ from pretrain.data import Tokenizer
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig
 from pretrain.run import history
-from pretrain.run.checkpoint import write_checkpoint
+from pretrain.run.checkpoint import Checkpoint, write_checkpoint
 from pretrain.run.folder import RunFolder
 from pretrain.trainer import Trainer
 
@@ -62,6 +62,11 @@ class Saver:
             history.prune(self._folder, self._keep_last)
 
         self._writing = self._thread.submit(write)
+
+    def note_eval_loss(self, loss: float) -> None:
+        """Collective. Adds it to the checkpoint that this step already has, which can then be kept as the best."""
+        path = history.path_of(self._folder, self._trainer.steps)
+        self._trainer.group.on_root(lambda: Checkpoint.open(path, verify=False).amend(eval_loss=loss))
 
     def wait(self) -> None:
         """Collective. Returns when the last checkpoint is on the disk."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from pretrain.errors import UserError
 
-_INSTALL = "pip install 'pretrain[onnxruntime]'"
+_INSTALL = "in pretrain's clone, run pip install '.[onnxruntime]'"
 
 
 def require_onnx(purpose: str) -> None:

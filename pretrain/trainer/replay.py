@@ -1,5 +1,6 @@
 """Both passes as CUDA graphs. Launching their hundreds of kernels from Python can take longer than running them."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -97,6 +98,8 @@ class ReplayEngine(Engine):
                 self._losses.copy_(self._engine.passes(inputs, factors))
                 pieces[-1][0].capture_end()
         except RuntimeError as error:
+            with contextlib.suppress(RuntimeError, IndexError), torch.cuda.stream(self._stream):
+                pieces[-1][0].capture_end()
             cause = str(error).strip().splitlines()[0]
             raise UserError(f"recording a CUDA graph failed ({cause}): pass --no-cuda-graphs") from error
         finally:

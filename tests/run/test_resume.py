@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pretrain.errors import UserError
+from pretrain.run.loop import Loop
+from pretrain.run.reporter import Reporter
 from tests.helpers import cli, launch, metrics, weights
 
 STEPS = 14
@@ -143,6 +145,45 @@ def test_data_may_move_but_not_change(flags, copy, tmp_path):
         file.write(" The number 3 comes after 2.")
     with pytest.raises(UserError, match=r"other data.*--data"):
         cli(*moved)
+
+
+def test_a_run_inside_its_data_folder_reads_only_the_text(flags, unbroken, tmp_path):
+    shutil.copy(flags[place := flags.index("--data") + 1], tmp_path)
+    inside = [*flags[:place], tmp_path, *flags[place + 1 :], "--output-dir", tmp_path / "run"]
+    cli(*inside, "--stop-at-step", 5)
+    cli(*inside, "--stop-at-step", 3)
+    assert len(metrics(tmp_path / "run")) == 5  # it is past that step already
+    cli(*inside)
+    assert weights(tmp_path / "run") == weights(unbroken)
+
+
+def test_other_eval_data_is_refused_since_its_losses_would_not_compare(flags, tmp_path):
+    run = [*flags, "--eval-data", tmp_path / "eval.txt", "--output-dir", tmp_path / "run", "--stop-at-step", 1]
+    (tmp_path / "eval.txt").write_text("The number comes after. " * 20)
+    cli(*run)
+    (tmp_path / "eval.txt").write_text("The number comes before. " * 20)
+    with pytest.raises(UserError, match="--eval-data have changed"):
+        cli(*run)
+
+
+def test_a_run_outlives_the_folder_that_it_began_from(flags, unbroken, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(unbroken / "model", "start")
+    cli(*flags, "--init-from", "start", "--stop-at-step", 1)
+    shutil.rmtree("start")
+    for step in (2, 3):
+        cli(*flags, "--init-from", "start", "--stop-at-step", step)
+    assert len(metrics(tmp_path / "pretrain-run")) == 3
+
+
+def test_a_best_checkpoint_whose_evaluation_was_cut_short_is_kept(flags, tmp_path, monkeypatch):
+    losses = iter([None, 1.0, 2.0, 3.0])  # None is what a signal leaves
+    monkeypatch.setattr(Loop, "_evaluate", lambda _: (loss := next(losses)) and {"eval_mlm_loss": loss})
+    monkeypatch.setattr(Reporter, "step", lambda *_: None)
+    run = [*flags, "--keep-every", 100, "--keep-last", 1, "--checkpoint-every", 2, "--output-dir", tmp_path]
+    cli(*run, "--stop-at-step", 6)
+    cli(*run, "--stop-at-step", 13)
+    assert saved(tmp_path) == [6, 13]
 
 
 def test_a_finished_run_is_left_alone(flags, copy, caplog):

@@ -48,6 +48,7 @@ loss_scale: 65536.0
 device: cpu
 deterministic: false
 compile: true
+cuda_graphs: true
 engine: torch
 max_steps: 12
 epochs: null
