@@ -19,7 +19,7 @@ class Schedule:
     @property
     def last(self) -> int:
         stop, end = self.settings.stop_at_step, self.settings.max_steps or 0
-        return min(stop, end) if stop is not None and stop >= self.first else end
+        return end if stop is None else min(max(stop, self.first), end)
 
     @property
     def steps(self) -> int:

@@ -17,7 +17,7 @@ from pretrain.evaluate.held_out import score
 from pretrain.run.job import Job
 
 _MICRO_BATCHES = 3  # the most that a rehearsed step has
-_ENOUGH = ((40, 0), (3, 5), (2, 30))  # steps and seconds: any one pair ends the timing
+_ENOUGH = ((40, 0), (5, 15), (2, 30))  # steps and seconds: any one pair ends the timing
 
 
 class Pace(NamedTuple):
