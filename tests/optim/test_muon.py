@@ -87,6 +87,7 @@ def test_embeddings_classifiers_and_frozen_weights_are_not_hidden_matrices():
         Trainer(model, loss_fn, optim.Muon(matrices=frozenset({"mix.bias", "frozen.weight"})))
 
 
+@pytest.mark.long
 def test_ranks_and_sharding_only_split_the_work():
     assert "the same" in launch("-m", "tests.optim.test_muon", ranks=3, cwd=ROOT)
 

@@ -94,7 +94,7 @@ def test_what_it_cannot_run_is_refused_by_name(monkeypatch):
         onnx_engine(make_model(), "bf16")
     with pytest.raises(UserError, match="cannot run on meta"):
         onnx_engine(make_model().to("meta"), "fp32")
-    for module, message in ((types.ModuleType("onnxruntime"), "plain onnxruntime"), (None, r"pretrain\[onnxruntime\]")):
+    for module, message in ((types.ModuleType("onnxruntime"), "plain onnxruntime"), (None, r"\.\[onnxruntime\]")):
         monkeypatch.setitem(sys.modules, "onnxruntime", module)
         with pytest.raises(UserError, match=message):
             onnx_engine(make_model(), "fp32")
