@@ -176,13 +176,13 @@ def plot(results: dict[str, Any], cases: dict[str, Case], path: Path) -> None:
     from matplotlib.figure import Figure
 
     names = [name for name in results if name not in ("memory", "ranks")]
-    figure = Figure(figsize=(8, 0.9 * len(names) + 1), layout="constrained")
+    figure = Figure(figsize=(8, 0.7 * len(names) + 1), layout="constrained")
     axes = figure.subplots()
-    colours = {OURS: "#1f5fa8", TORCH_PRODUCTS: "#8fb8e0", COMPILED: "#777777", EAGER: "#c4c4c4"}
+    colours = {OURS: "#1f5fa8", COMPILED: "#777777", EAGER: "#c4c4c4"}
     for place, (contender, colour) in enumerate(colours.items()):
         rows = [(row, results[name][contender]) for row, name in enumerate(names) if contender in results[name]]
-        heights, shares = [row + 0.2 * place - 0.3 for row, _ in rows], [100 * each["of_limit"] for _, each in rows]
-        bars = axes.barh(heights, shares, 0.19, color=colour, label=contender)
+        heights, shares = [row + 0.26 * (place - 1) for row, _ in rows], [100 * each["of_limit"] for _, each in rows]
+        bars = axes.barh(heights, shares, 0.25, color=colour, label=contender)
         axes.bar_label(bars, [f"{each['speed_up']:.1f}x" for _, each in rows], padding=3, fontsize=8)
     shapes = (cases[name] for name in names)
     axes.set_yticks(
@@ -192,7 +192,7 @@ def plot(results: dict[str, Any], cases: dict[str, Case], path: Path) -> None:
         xlim=(0, 100), ylim=(len(names) - 0.5, -0.5), xlabel="% of the limit; labels compare with the faster Trainer"
     )
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 
 

@@ -62,14 +62,16 @@ class Watchdog:
         self._group, self._folder, self._timeout, self._on_stall = group, folder, timeout, on_stall
         self._beats = 0
         self._finished = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def __enter__(self) -> Self:
         self._group.on_root(lambda: shutil.rmtree(self._folder, ignore_errors=True))
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._finished.set()
+        self._thread.join()  # it can hold the last reference to tensors, and freeing them while Python exits aborts
 
     def beat(self) -> None:
         """Progress that involves no other rank. Every collective counts by itself."""

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import threading
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from pretrain.errors import UserError
 from pretrain.run.loop import Loop
 from pretrain.run.reporter import Reporter
+from pretrain.run.watchdog import Watchdog
 from tests.helpers import cli, launch, metrics, weights
 
 STEPS = 14
@@ -184,6 +187,14 @@ def test_a_best_checkpoint_whose_evaluation_was_cut_short_is_kept(flags, tmp_pat
     cli(*run, "--stop-at-step", 6)
     cli(*run, "--stop-at-step", 13)
     assert saved(tmp_path) == [6, 13]
+
+
+def test_no_thread_outlives_a_run(flags, tmp_path, monkeypatch):
+    """One that frees a tensor while Python exits aborts the process, and a finished job then counts as failed."""
+    watch, before = Watchdog._watch, set(threading.enumerate())
+    monkeypatch.setattr(Watchdog, "_watch", lambda self: (watch(self), time.sleep(1)))
+    cli(*flags, "--output-dir", tmp_path, "--stop-at-step", 1)
+    assert set(threading.enumerate()) <= before
 
 
 def test_a_finished_run_is_left_alone(flags, copy, caplog):
