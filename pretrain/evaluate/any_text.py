@@ -4,8 +4,6 @@ import logging
 import math
 from typing import Any
 
-import torch
-
 from pretrain.config.commands import EvaluateSettings
 from pretrain.config.data import DataSettings
 from pretrain.data import load_eval_set
@@ -14,11 +12,11 @@ from pretrain.errors import UserError
 from pretrain.evaluate import saved
 from pretrain.evaluate.held_out import score
 from pretrain.evaluate.ticker import Ticker
-from pretrain.model import Encoder, ModelConfig, Ops, choose_ops
+from pretrain.model import Encoder, ModelConfig, shared_ops
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.trainer.masked_lm import MaskedLMEngine
-from pretrain.trainer.precision import DTYPES, Precision
+from pretrain.trainer.precision import DTYPES
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +44,7 @@ def evaluate(source: saved.Source, settings: EvaluateSettings, group: Group) -> 
     _, eval_set = load_eval_set(DataSettings(**shared), group)
 
     _spread(model.to(device), group)
-    engine = MaskedLMEngine(model, settings.precision, shared_ops(config, device, settings.precision, group))
+    engine = MaskedLMEngine(model, settings.precision, shared_ops(config, device, DTYPES[settings.precision], group))
     samples = min(eval_set.samples, settings.eval_samples or eval_set.samples)
     batch_size = max(1, (16_384 if device.type == "cuda" else 2048) // length)
     log.info("Scoring %s of %s samples of up to %d tokens", f"{samples:,}", f"{eval_set.samples:,}", length)
@@ -65,12 +63,6 @@ def evaluate(source: saved.Source, settings: EvaluateSettings, group: Group) -> 
     result = source.describe() | {name: round(value, 6) for name, value in figures.items()}
     task = settings.model_dump(include={"objective", "mask_rate", "whole_word_masking", "precision"})
     return result | {"masked_tokens": scores.targets, "samples": samples, "max_seq_length": length} | task
-
-
-def shared_ops(config: ModelConfig, device: torch.device, precision: Precision, group: Group) -> Ops:
-    """Collective. Rank 0 builds the CPU kernels for the others."""
-    group.on_root(lambda: choose_ops(config, device, DTYPES[precision]).describe())
-    return choose_ops(config, device, DTYPES[precision])
 
 
 def _length(config: ModelConfig, source: saved.Source, settings: EvaluateSettings) -> int:

@@ -17,16 +17,16 @@ from pretrain.data.arrays import Ints, draw, permute
 from pretrain.data.inputs import everywhere
 from pretrain.errors import UserError
 from pretrain.evaluate import metrics, output, saved
-from pretrain.evaluate.any_text import shared_ops
 from pretrain.evaluate.encoding import Encoded, Encoder
 from pretrain.evaluate.examples import Task, read_task
 from pretrain.evaluate.ticker import Ticker
-from pretrain.model import Inputs, Ops
+from pretrain.model import Inputs, Ops, shared_ops
 from pretrain.model.classifier import Classifier, new_classifier
 from pretrain.model.stock import save_tokenizer
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.trainer import Trainer
+from pretrain.trainer.precision import DTYPES
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ def _train(
     log.info(
         "Plan     %s steps of %d (%g epochs), adam at %g, %s", f"{steps:,}", size, settings.epochs, rate, precision
     )
-    ops = shared_ops(model.config, device, precision, group)
+    ops = shared_ops(model.config, device, DTYPES[precision], group)
     trainer = Trainer(
         model,
         functools.partial(_loss, ops),
@@ -151,7 +151,7 @@ def _loss(ops: Ops, model: Classifier, part: Part) -> Tensor:
 def _predict(model: Classifier, examples: Encoded, settings: FinetuneSettings, group: Group) -> NDArray[np.float64]:
     """Collective. [examples]: the number of a class, or a score."""
     device, guesses = model.out.weight.device, np.zeros(len(examples))
-    ops = shared_ops(model.config, device, "fp32", group)
+    ops = shared_ops(model.config, device, torch.float32, group)
     model.eval()
     for rows in examples.split(np.arange(group.rank, len(examples), group.size), settings.micro_batch_size, _TOKENS):
         logits = model(Inputs.of(examples.batch(rows), device), ops)

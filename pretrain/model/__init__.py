@@ -6,6 +6,6 @@ from pretrain.model.encoder import Encoder
 from pretrain.model.families import build_model
 from pretrain.model.inputs import Inputs
 from pretrain.model.ops import Ops
-from pretrain.model.select import choose_ops
+from pretrain.model.select import choose_ops, shared_ops
 
-__all__ = ["Bert", "Encoder", "Inputs", "ModelConfig", "Ops", "build_model", "choose_ops"]
+__all__ = ["Bert", "Encoder", "Inputs", "ModelConfig", "Ops", "build_model", "choose_ops", "shared_ops"]

@@ -13,7 +13,6 @@ from torch import Tensor
 
 _NEAR = (-1, 1, -2, 2)  # offsets that are counted one by one: they tell a word's grammar
 _FAR = (*range(-10, -2), *range(3, 11))  # and those counted together, which tell its topic
-_FAR_WEIGHT = 1.0
 _SPARE_DIMENSIONS, _ROUNDS = 32, 4  # of the subspace iteration
 _RIDGE = 0.3
 
@@ -35,10 +34,10 @@ class Company:
         words = len(self._frequencies)
         # The profiles are blocks side by side, each rows * roots * columns.T. Only the factors are ever made.
         blocks, squares = [], torch.zeros(words, 1)
-        sides = [(counts, self._near[-offset], 1.0) for offset, counts in self._near.items()]
-        for counts, transposed, weight in [*sides, (self._far, self._far, _FAR_WEIGHT)]:
+        sides = [(counts, self._near[-offset]) for offset, counts in self._near.items()]
+        for counts, transposed in [*sides, (self._far, self._far)]:
             of_context = _row_sums(transposed)
-            rows = (_row_sums(counts) + 1).rsqrt() * weight
+            rows = (_row_sums(counts) + 1).rsqrt()
             columns = (of_context / of_context.sum().clamp(min=1) + 1e-5) ** -0.25
             squares += rows.square() * (counts @ columns.square())
             blocks.append((rows, counts.sqrt(), columns, transposed.sqrt()))

@@ -10,7 +10,7 @@ from torch.autograd import Function
 from pretrain.kernels import Kernels
 from pretrain.kernels.library import FORMATS
 from pretrain.model.inputs import Layout
-from pretrain.model.ops import Ops, Rotation, dropout_seed, gradient_of, run
+from pretrain.model.ops import Ops, Rotation, gradient_of, run
 
 
 class CpuOps(Ops):
@@ -71,6 +71,11 @@ class CpuOps(Ops):
 
     def word_logits(self, features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return self.kernels.matmul(features, weight.t(), self.dtype, bias)
+
+
+def _seed(rate: float) -> int:
+    """From the CPU's generator, which the trainer has seeded."""
+    return int(torch.randint(2**32, 2**62, ())) if rate else 2**32
 
 
 def _sink(parameter: Tensor | None, like: Tensor) -> Tensor:
@@ -156,7 +161,7 @@ class _Rotate(Function):
 class _Dropout(Function):
     @staticmethod
     def forward(ctx: Any, ops: CpuOps, x: Tensor, rate: float) -> Tensor:
-        ctx.ops, ctx.noise = ops, (rate, dropout_seed(rate))
+        ctx.ops, ctx.noise = ops, (rate, _seed(rate))
         return _Dropout.drop(ctx, x)
 
     @staticmethod
@@ -174,7 +179,7 @@ class _Norm(Function):
     def forward(
         ctx: Any, ops: CpuOps, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float, rate: float
     ) -> Tensor:
-        ctx.ops, ctx.weight, ctx.bias, ctx.noise = ops, weight, bias, (rate, dropout_seed(rate))
+        ctx.ops, ctx.weight, ctx.bias, ctx.noise = ops, weight, bias, (rate, _seed(rate))
         out, unit, spread = torch.empty_like(x), torch.empty_like(x), x.new_empty(len(x))
         ops.kernels.call("add_norm", out, unit, spread, x, residual, weight, bias, *x.shape, eps, *ctx.noise)
         ctx.save_for_backward(unit, spread)
@@ -200,7 +205,7 @@ class _Attention(Function):
         q, k, v = projected
         assert len(q) == layout.queries[-1] and len(k) == len(v) == layout.keys[-1]
         shape = len(layout.keys) - 1, heads, q.shape[1] // heads, layout.longest[1] if window is None else window
-        ctx.ops, ctx.rest = ops, (*layout.offsets, *shape, rate, dropout_seed(rate), FORMATS[ops.dtype])
+        ctx.ops, ctx.rest = ops, (*layout.offsets, *shape, rate, _seed(rate), FORMATS[ops.dtype])
         out, log_sums = torch.empty_like(q), q.new_empty(len(q), heads)
         ops.kernels.call("attention", out, log_sums, q, k, v, *ctx.rest)
         ctx.save_for_backward(out, log_sums, q, k, v)

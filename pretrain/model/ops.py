@@ -128,11 +128,6 @@ def gradient_of(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
-def dropout_seed(rate: float) -> int:
-    """From the CPU's generator, which the trainer has seeded."""
-    return int(torch.randint(2**32, 2**62, ())) if rate else 2**32
-
-
 def run(function: Any, *arguments: Any) -> Tensor:
     """Apply an autograd function."""
     out: Tensor = function.apply(*arguments)

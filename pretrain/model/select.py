@@ -10,6 +10,7 @@ from pretrain.model.config import ModelConfig
 from pretrain.model.cpu_ops import CpuOps
 from pretrain.model.ops import Ops
 from pretrain.model.trial import disagreement
+from pretrain.parallel import Group
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,15 @@ def choose_ops(config: ModelConfig, device: torch.device, dtype: torch.dtype, *,
         return CpuOps(library, dtype) if library else Ops(dtype)
     flash = flash_fits(device, dtype, config.hidden_size // config.num_attention_heads)
     return (flash and compile and tried_gpu_ops(config, device, dtype)) or Ops(dtype, flash=flash)
+
+
+def shared_ops(
+    config: ModelConfig, device: torch.device, dtype: torch.dtype, group: Group, *, compile: bool = True
+) -> Ops:
+    """Collective. Rank 0 first builds the CPU kernels, for the ranks that share its cache."""
+    if device.type == "cpu":
+        group.on_root(lambda: choose_ops(config, device, dtype).describe())
+    return choose_ops(config, device, dtype, compile=compile)
 
 
 def tried_gpu_ops(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Ops | None:

@@ -56,9 +56,15 @@ def look_at_neighbours(
             layer.attention.self.key.weight[rows].zero_()[:, :channels] = _GAIN * torch.eye(channels)
             layer.attention.self.query.weight[rows].zero_()[:, :channels] = _GAIN * rotation
 
-    log_frequencies = torch.from_numpy(unigram_log_probabilities(token_counts, config.vocab_size))
-    model.cls.predictions.bias.copy_(log_frequencies - log_frequencies.mean())
+    guess_by_frequency(model, token_counts)
     return channels
+
+
+@torch.no_grad()
+def guess_by_frequency(model: Encoder, token_counts: NDArray[np.int64]) -> None:
+    """Set the output bias to the words' log frequencies."""
+    log_frequencies = torch.from_numpy(unigram_log_probabilities(token_counts, model.config.vocab_size))
+    model.decoder[1].copy_(log_frequencies - log_frequencies.mean())
 
 
 @torch.no_grad()

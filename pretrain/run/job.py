@@ -13,7 +13,7 @@ from pretrain import optim
 from pretrain.config.settings import Settings
 from pretrain.data import Batch, TrainingData
 from pretrain.errors import UserError
-from pretrain.model import Encoder, ModelConfig, build_model, choose_ops
+from pretrain.model import Encoder, ModelConfig, build_model, shared_ops
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.run import defaults, origin, resume
@@ -114,9 +114,8 @@ def build_job(settings: Settings, group: Group, checkpoint: Checkpoint | None = 
     dtype = DTYPES[settings.precision]
     if dtype == torch.bfloat16 and device.type == "cuda" and not torch.cuda.is_bf16_supported(False):
         raise UserError(f"the {torch.cuda.get_device_name(device)} has no bf16: use --precision fp16")
-    if device.type == "cpu":  # one rank compiles the kernels for those that share its cache
-        group.on_root(lambda: choose_ops(config, device, dtype).describe())
-    engine = MaskedLMEngine(model, settings.precision, choose_ops(config, device, dtype, compile=settings.compile))
+    ops = shared_ops(config, device, dtype, group, compile=settings.compile)
+    engine = MaskedLMEngine(model, settings.precision, ops)
     trainer = _trainer(model, engine, settings, group)
     if checkpoint:
         state = checkpoint.trainer_state(config)

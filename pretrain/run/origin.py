@@ -10,7 +10,7 @@ from pretrain.data.extend import Pieces, extend_tokenizer
 from pretrain.errors import UserError
 from pretrain.evaluate import saved
 from pretrain.model import Bert, Encoder, ModelConfig
-from pretrain.model.start import learn_from_counts, look_at_neighbours, start_as_published, unigram_log_probabilities
+from pretrain.model.start import guess_by_frequency, learn_from_counts, look_at_neighbours, start_as_published
 from pretrain.model.stock import decoder_bias_name, heads_of, load_stock, read_stock_config
 from pretrain.parallel import Group
 from pretrain.run.source import find_source
@@ -57,11 +57,7 @@ def data_for(
             settings = settings.model_copy(update={"vocab_size": config.vocab_size})
         data = load_data(settings, group)
         size = config.vocab_size if is_sized else data.tokenizer.vocab_size
-        config = config.model_copy(
-            update={
-                "vocab_size": size,
-            }
-        )
+        config = config.model_copy(update={"vocab_size": size})
         config = config.with_tokens(data.tokenizer.pad_id, data.tokenizer.cls_id, data.tokenizer.sep_id)
         saved.check_vocabulary(config, data.tokenizer)
         return config, data, pieces
@@ -89,7 +85,7 @@ def start(model: Encoder, settings: Settings, data: TrainingData, source: str | 
     for word, parts in pieces.items():
         table[word], bias[word] = table[parts].mean(0), bias[parts].mean()
     if decoder_bias_name(model) in new:
-        _guess_by_frequency(model, data)
+        guess_by_frequency(model, data.token_counts)
     if heads := heads_of(new):
         log.info("These start new, since %s lacks them: %s", settings.init_from, ", ".join(heads))
 
@@ -97,13 +93,8 @@ def start(model: Encoder, settings: Settings, data: TrainingData, source: str | 
 def _give_head_start(model: Encoder, settings: Settings, data: TrainingData) -> None:
     if not isinstance(model, Bert):  # both starts work through BERT's position table
         log.info("For ModernBERT, --weight-init %s sets only the output bias", settings.weight_init)
-        _guess_by_frequency(model, data)
+        guess_by_frequency(model, data.token_counts)
     elif settings.weight_init == "corpus":
         learn_from_counts(model, data, settings.max_seq_length, settings.seed)
     else:
         look_at_neighbours(model, data.token_counts)
-
-
-def _guess_by_frequency(model: Encoder, data: TrainingData) -> None:
-    frequencies = torch.from_numpy(unigram_log_probabilities(data.token_counts, model.config.vocab_size))
-    model.decoder[1].copy_(frequencies - frequencies.mean())

@@ -9,7 +9,7 @@ IGNORED = -100  # as a label
 
 
 def filled(batch: Batch) -> Batch:
-    """Adds 1 to 3% to a large batch. The shape follows from the batch alone, so a resumed run rounds the same way."""
+    """Adds under 2% at 192 x 128. The shape follows from the batch alone, so a resumed run rounds the same way."""
     sequences, targets = len(batch.offsets) - 1, len(batch.mlm_labels)
     more_sequences = _rounded(sequences + 1 + batch.tokens // 2048, 4) - sequences
     more_targets = _rounded(targets, 5) - targets
