@@ -5,7 +5,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Modules are compiled when they are first imported, and the tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-long test-gpu lint benchmark
+.PHONY: setup demo test test-long gpu test-gpu test-gpu-1 test-gpu-2 test-gpu-3 test-gpu-4 lint benchmark
 
 setup: $(VENV)/installed
 
@@ -15,9 +15,8 @@ $(VENV)/installed: requirements.txt setup.cfg
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	touch $@
 
-# On the CPU, so that it also runs on a machine with fewer than eight GPUs.
 demo: setup
-	$(BIN)/mpirun -np 8 $(BIN)/python -m pretrain --device cpu
+	$(BIN)/mpirun -np 8 $(BIN)/python -m pretrain
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist worksteal
@@ -25,10 +24,24 @@ test: setup
 test-long: setup
 	$(BIN)/python -m pytest -m long --timeout 3600
 
-test-gpu: setup
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('there is no CUDA device')"
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python -m benchmarks.speed --device cuda $(BENCHMARK_INPUT)
+# The stages, the most valuable first. Each runs alone, too.
+test-gpu: test-gpu-1 test-gpu-2 test-gpu-3 test-gpu-4
+ON_GPU = $(BIN)/python -m pytest -q -p tests.gpu.table
+
+gpu: setup
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('there is no CUDA device')"
+
+test-gpu-1: gpu
+	$(ON_GPU) -m 'gpu(stage=1)'
+
+test-gpu-2: gpu
+	$(ON_GPU) -m 'gpu and not gpu(stage=1) and not gpu(stage=3)' -n 6 --dist worksteal
+
+test-gpu-3: gpu
+	$(ON_GPU) -m 'gpu(stage=3)'
+
+test-gpu-4: gpu
+	$(BIN)/python -m benchmarks.speed --device cuda --cases base scaling $(BENCHMARK_INPUT)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -10,23 +10,21 @@ import torch
 
 from pretrain import Trainer
 from pretrain.config.settings import Settings
-from pretrain.model import ModelConfig, build_model
+from pretrain.model import build_model, named_config
 from pretrain.parallel import Group, connect
+from pretrain.run.checkpoints.async_save import CheckpointWriter
 from pretrain.run.folder import RunFolder
-from pretrain.run.job import build_job
-from pretrain.run.saver import Saver
-
-RECORD = {"regular": True, "permanent": False, "eval_loss": None}
+from pretrain.run.setup import build_job
 
 
 def optimizer_memory(group: Group) -> None:
     """The growth of resident memory as a trainer is made, less its gradients, which are as large as the weights."""
     for zero in (False, True):
-        model = build_model(ModelConfig.named("base"))
+        model = build_model(named_config("base"))
         weights = sum(parameter.detach().zero_().nbytes for parameter in model.parameters())
         before = psutil.Process().memory_info().rss
         trainer = Trainer(model, lambda *_: torch.zeros(()), zero=zero, group=group)
-        state = sum(moment.nbytes for moment in trainer.updater.moments)
+        state = sum(moment.nbytes for moment in trainer.optimizer_state.moments)
         grown = max(group.gather(psutil.Process().memory_info().rss - before - weights))
         if group.rank == 0:
             print(f"{group.size} ranks, zero={zero}: moments {state >> 20} MB a rank, resident {grown >> 20} MB")
@@ -35,10 +33,10 @@ def optimizer_memory(group: Group) -> None:
 
 def time_of_saving(group: Group, folder: Path) -> None:
     shape = folder / "config.json"
-    shape.write_text(ModelConfig.named("base").model_dump_json())
+    shape.write_text(named_config("base").model_dump_json())
     job = build_job(Settings(model=str(shape), global_batch_size=2, vocab_size=2000, precision="fp32"), group)
-    saver = Saver(job.trainer, job.model.config, job.data.tokenizer, RunFolder(folder), keep_last=1)
-    state = [job.trainer.buffers.values, *job.trainer.updater.moments]
+    saver = CheckpointWriter(job.trainer, job.model, job.data.tokenizer, RunFolder(folder), keep_last=1)
+    state = [job.trainer.buffers.values, *job.trainer.optimizer_state.moments]
     copies = [torch.zeros_like(tensor, device="cpu") for tensor in state]
     times: dict[str, list[float]] = {}
 
@@ -49,13 +47,13 @@ def time_of_saving(group: Group, folder: Path) -> None:
 
     def steps() -> None:
         for _ in range(3):
-            job.step(job.batches(0))
+            job.trainer.step(job.weigh(job.batches(0)))
 
     steps()
     for _ in range(3):
         timed("3 steps", steps)
         timed("copying the state in memory", lambda: torch._foreach_copy_(copies, state))
-        timed("the call that saves", lambda: saver.save(RECORD))
+        timed("the call that saves", lambda: saver.save(job.state))
         timed("3 steps while it is written", steps)
         timed("the rest of the write", saver.wait)
     print(f"state: {sum(tensor.nbytes for tensor in state) / 2**20:.0f} MB, {torch.get_num_threads()} threads")

@@ -5,6 +5,7 @@ python benchmarks/data_batches.py billion      # writes an index of 16 GB under 
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import tempfile
@@ -14,12 +15,13 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from xxhash import xxh3_64_intdigest
 
 from pretrain.config.data import DataSettings
 from pretrain.data import Tokenizer, load_data
 from pretrain.data.arrays import draw
-from pretrain.data.corpus import write_manifest
-from pretrain.data.tokenizer_files import BERT_ROLES, word_piece
+from pretrain.data.corpus.storage import write_manifest
+from pretrain.data.tokenize.loading import BERT_ROLES, word_piece
 from pretrain.parallel import Group
 
 SAMPLES_A_DOCUMENT = 100
@@ -46,12 +48,19 @@ def write_corpus(folder: Path, samples: int) -> None:
     folder.mkdir()
     documents, length = samples // SAMPLES_A_DOCUMENT, SAMPLES_A_DOCUMENT * 125
     tokenizer = Tokenizer(word_piece(["word", *BERT_ROLES.values()], True, True), BERT_ROLES)
-    with (folder / "tokens.bin").open("wb") as file:
-        file.truncate(2 * documents * length)
+    (folder / "tokens.bin").write_bytes(bytes(4096))
     (np.arange(documents + 1) * length).tofile(folder / "documents.bin")
     draw(0, np.arange(documents)).tofile(folder / "hashes.bin")
     np.array([documents * length, 0, 0, 0, 0, 0]).tofile(folder / "counts.bin")
     write_manifest(folder, {"dtype": "<u2", "fingerprint": "synthetic"}, tokenizer)
+    # Hashing 250 GB of zeros would take many minutes. Every whole block has the checksum just written.
+    manifest, sums = json.loads((folder / "manifest.json").read_text()), (folder / "checksums.bin").read_bytes()
+    blocks = 2 * documents * length // 4096
+    manifest["sizes"]["tokens.bin"] = size = 2 * documents * length
+    os.truncate(folder / "tokens.bin", size)
+    last = xxh3_64_intdigest(bytes(size % 4096)).to_bytes(8, "little")[:4] if size % 4096 else b""
+    (folder / "checksums.bin").write_bytes(sums[:-4] + sums[-4:] * blocks + last)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
 def build_index(settings: DataSettings) -> None:

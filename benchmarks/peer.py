@@ -1,4 +1,8 @@
-"""Hugging Face's `Trainer` at its best, on the batches of our run: `python -m benchmarks.peer eager|compiled FLAGS`.
+"""Hugging Face's `Trainer` at its best, on the batches of our run: `python -m benchmarks.peer MODE FLAGS`.
+
+The modes `eager` and `compiled` train the stock model. `sparse` is what an expert would write: the stock encoder,
+compiled, with the vocabulary projected at masked positions only. `flex` is the same with FlexAttention, which skips
+what ModernBERT's local layers do not see.
 
 Like a run of ours, it appends a row to metrics.jsonl and writes TensorBoard after each step.
 """
@@ -12,7 +16,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
+from torch import Tensor
 
 from pretrain.cli.flags import parse
 from pretrain.config.settings import Settings
@@ -25,16 +31,51 @@ def padded_to_longest(batch: Batch, size: int) -> dict[str, torch.Tensor]:
     lengths = np.diff(batch.offsets)
     real = np.arange(lengths.max()) < lengths[:, None]
     labels = np.full(batch.tokens, -100)
-    labels[batch.mlm_positions] = batch.mlm_labels
+    labels[batch.targets] = batch.labels
     rows = {"attention_mask": torch.from_numpy(real).long()}
-    types = {"token_type_ids": batch.token_type_ids} if len(batch.nsp_labels) else {}
+    types = {"token_type_ids": batch.token_type_ids} if len(batch.pair_labels) else {}
     for name, values in {"input_ids": batch.input_ids, "labels": labels, **types}.items():
         table = np.full(real.shape, -100 if name == "labels" else 0)
         table[real] = values
         rows[name] = torch.from_numpy(table)
-    if len(batch.nsp_labels):
-        rows["next_sentence_label"] = torch.from_numpy(batch.nsp_labels)
+    if len(batch.pair_labels):
+        rows["next_sentence_label"] = torch.from_numpy(batch.pair_labels)
     return {name: values[:size] for name, values in rows.items()} if len(lengths) <= 2 * size else rows
+
+
+def with_targets(rows: dict[str, Tensor], room: int, masked: bool) -> dict[str, Tensor]:
+    """Exactly `room` targets, found by the loader, so that the compiled step has one shape and never waits."""
+    labels = rows["labels"].flatten()
+    targets = (labels != -100).nonzero()[:room, 0]
+    spare = (0, room - len(targets))
+    rows = rows | {"targets": F.pad(targets, spare), "labels": F.pad(labels[targets], spare, value=-100)}
+    return {name: values for name, values in rows.items() if masked or name != "attention_mask"}
+
+
+class SparseHead(torch.nn.Module):
+    """A stock model, whose own head is given the masked positions only."""
+
+    def __init__(self, stock: transformers.PreTrainedModel) -> None:
+        super().__init__()
+        self.stock = stock
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        targets: Tensor,
+        labels: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        next_sentence_label: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        stock, types = self.stock, {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        out = stock.base_model(input_ids=input_ids, attention_mask=attention_mask, **types)
+        hidden = out.last_hidden_state.flatten(0, 1).index_select(0, targets)
+        logits = stock.cls.predictions(hidden) if hasattr(stock, "cls") else stock.decoder(stock.head(hidden))
+        loss = F.cross_entropy(logits, labels)
+        if next_sentence_label is not None:
+            loss = loss + F.cross_entropy(stock.cls.seq_relationship(out.pooler_output), next_sentence_label)
+        return {"loss": loss}
 
 
 def main(mode: str, flags: list[str]) -> None:
@@ -44,11 +85,19 @@ def main(mode: str, flags: list[str]) -> None:
     accumulation, on_gpu = settings.gradient_accumulation_steps or 1, settings.device == "cuda"
     settings.output_dir.mkdir(parents=True, exist_ok=True)
 
+    def padded(steps: int) -> Iterator[dict[str, Tensor]]:
+        for step in range(steps):
+            for batch in data.batches(step, settings.global_batch_size, rank, size, accumulation):
+                yield padded_to_longest(batch, settings.global_batch_size // (size * accumulation))
+
+    # Where rows are as good as full, the expert is spared the attention mask, which would rule out flash attention.
+    sparse, first = mode in ("sparse", "flex"), list(padded(8))
+    room = -(-max(int((rows["labels"] != -100).sum()) for rows in first) // 8) * 8
+    masked = np.mean([rows["attention_mask"].float().mean() for rows in first]) < 0.98
+
     class Batches(torch.utils.data.IterableDataset):
-        def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-            for step in range(settings.max_steps):
-                for batch in data.batches(step, settings.global_batch_size, rank, size, accumulation):
-                    yield padded_to_longest(batch, settings.global_batch_size // (size * accumulation))
+        def __iter__(self) -> Iterator[dict[str, Tensor]]:
+            return (with_targets(rows, room, masked) if sparse else rows for rows in padded(settings.max_steps))
 
     class Peer(transformers.Trainer):
         def get_train_dataloader(self) -> Any:
@@ -62,7 +111,12 @@ def main(mode: str, flags: list[str]) -> None:
 
     config = transformers.AutoConfig.for_model(**json.loads(Path(settings.model).read_text()), sparse_prediction=True)
     task = transformers.AutoModelForMaskedLM if settings.objective == "mlm" else transformers.AutoModelForPreTraining
-    model = task.from_config(config, attn_implementation="sdpa")  # of the two, only ModernBERT can predict sparsely
+    if sparse:
+        config.vocab_size += -config.vocab_size % 64  # tensor cores want aligned rows
+    if settings.dropout is not None:
+        config.hidden_dropout_prob = config.attention_probs_dropout_prob = settings.dropout
+    # Of the two stock models, only ModernBERT reads `sparse_prediction`.
+    model = task.from_config(config, attn_implementation="flex_attention" if mode == "flex" else None)  # SDPA if it can
     arguments = transformers.TrainingArguments(
         output_dir=str(settings.output_dir),
         max_steps=settings.max_steps,
@@ -70,7 +124,7 @@ def main(mode: str, flags: list[str]) -> None:
         learning_rate=settings.learning_rate,
         weight_decay=settings.weight_decay,
         optim="adamw_torch_fused",
-        torch_compile=mode == "compiled",
+        torch_compile=mode != "eager",
         use_cpu=not on_gpu,
         bf16=settings.precision == "bf16",
         fp16=settings.precision == "fp16",
@@ -82,7 +136,7 @@ def main(mode: str, flags: list[str]) -> None:
         save_strategy="no",
         disable_tqdm=True,
     )
-    Peer(model, arguments, train_dataset=Batches(), callbacks=[Rows()]).train()
+    Peer(SparseHead(model) if sparse else model, arguments, train_dataset=Batches(), callbacks=[Rows()]).train()
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from pretrain.data import Batch
-from pretrain.model import ModelConfig, build_model
-from pretrain.model.cost import necessary_flops
+from pretrain.model import ModelConfig, build_model, named_config
+from pretrain.model.flops import necessary_flops
 from pretrain.parallel.buffers import BUCKET_ELEMENTS
 
 GPUS, GPUS_A_NODE, LENGTH = (8, 64, 256, 1024), 8, 128
@@ -47,7 +47,7 @@ def main() -> None:
     print("| Model | Gradient | Buckets | Samples a GPU |", " | ".join(f"{gpus:,} GPUs" for gpus in GPUS), "|")
     print("|---" * (4 + len(GPUS)) + "|")
     for name, samples in [("base", 192), ("base", 32), ("large", 64)]:
-        parameters, shares = efficiency(ModelConfig.named(name), samples, options)
+        parameters, shares = efficiency(named_config(name), samples, options)
         size = f"{2 * parameters / 1e6:.0f} MB | {math.ceil(parameters / BUCKET_ELEMENTS)}"
         print(f"| `{name}` | {size} | {samples} |", " | ".join(f"{share:.0%}" for share in shares), "|")
 

@@ -11,39 +11,18 @@ import json
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-BASELINES = {"hf-bert": 2e-3, "hf-modernbert": 4e-3}  # where each sweep starts for `tiny`
+from benchmarks.time_to_loss_records import BASELINES, Point, Run
+
 WIDTHS = {"tiny": 128, "mini": 256, "small": 512, "base": 768, "large": 1024}
 _SHARES = (1 / 40, 1 / 20, 1 / 10, 1 / 4, 1 / 2)  # a recipe's runs, of the baselines' steps
 _MOST_RATES = 6
 
 
-@dataclass(frozen=True)
-class Run:
-    recipe: str
-    model: str
-    steps: int
-    rate: float | None  # None leaves it to the recipe
-    data: tuple[str, ...]
-    batch: int
-    length: int
-    seed: int
-    device: str
-    timing: bool = False  # a short run that has the machine to itself, and is not scored
-
-
 Results = dict[Run, dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Point:
-    steps: int
-    tokens: int
-    seconds: float | None  # None until the recipe has been timed alone
-    loss: float
 
 
 def read_results(folder: Path) -> Results:

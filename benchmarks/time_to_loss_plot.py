@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-from benchmarks.time_to_loss import BASELINES, Point
+from benchmarks.time_to_loss_records import BASELINES, Point
 
 
 def draw(curves: dict[str, dict[str, list[Point]]], path: Path) -> None:

@@ -17,11 +17,11 @@ import torch
 import transformers
 
 from benchmarks.peer import padded_to_longest
-from benchmarks.time_to_loss import BASELINES, Run
+from benchmarks.time_to_loss_records import BASELINES, Run
 from pretrain.cli.flags import parse
 from pretrain.config.settings import Settings
 from pretrain.data import Batch, TrainingData, load_data, prefetch
-from pretrain.model import ModelConfig
+from pretrain.model import named_config
 from pretrain.parallel import Group
 from pretrain.run.train import train
 
@@ -85,7 +85,7 @@ def _train_recipe(run: Run, data: TrainingData, folder: Path) -> tuple[Saved, fl
 
 def _stock_model(run: Run, data: TrainingData) -> transformers.PreTrainedModel:
     """Both have the preset's depth, width and heads, and no dropout."""
-    preset, tokenizer = ModelConfig.named(run.model), data.tokenizer
+    preset, tokenizer = named_config(run.model), data.tokenizer
     shape = preset.model_dump(include={"hidden_size", "num_hidden_layers", "num_attention_heads"})
     shape |= {"vocab_size": tokenizer.vocab_size, "pad_token_id": tokenizer.pad_id, "attn_implementation": "sdpa"}
     if run.recipe == "hf-bert":
@@ -167,5 +167,5 @@ def score(folder: Path, data: TrainingData, device: str) -> float:
     total, targets = 0.0, 0
     for batch in data.eval_sets["held-out"].batches(0, 1, 32):
         loss = model(**{name: rows.to(device) for name, rows in _arguments(batch).items()}).loss
-        total, targets = total + loss.item() * len(batch.mlm_labels), targets + len(batch.mlm_labels)
+        total, targets = total + loss.item() * len(batch.labels), targets + len(batch.labels)
     return total / targets if math.isfinite(total) else math.inf

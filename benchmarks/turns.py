@@ -13,7 +13,8 @@ import psutil
 class Contender:
     """An unmodified program that appends a line to `folder`/metrics.jsonl a step. It is frozen between its turns."""
 
-    def __init__(self, command: list[str], env: dict[str, str], folder: Path) -> None:
+    def __init__(self, command: list[str], env: dict[str, str], folder: Path, cpu_time: bool = False) -> None:
+        self._clock = self._cpu_seconds if cpu_time else time.perf_counter
         self._rows, self._log = folder / "metrics.jsonl", folder.with_suffix(".log")
         with self._log.open("w") as log:
             self._process = psutil.Popen(
@@ -24,7 +25,7 @@ class Contender:
 
     def take_turn(self, seconds: float, steps: int = 1) -> tuple[range, float]:
         """Run for at least so long and so many steps, up to the end of a step. Returns those steps and their time."""
-        first, started = self.steps, time.perf_counter()
+        first, started = self.steps, self._clock()
         for process in self._family:
             process.resume()
         size = self._size()
@@ -33,7 +34,7 @@ class Contender:
             if self._process.poll() is not None:
                 raise RuntimeError(f"a contender has ended:\n{self._log.read_text()[-3000:]}")
             if (now := self._size()) != size:
-                elapsed, size, self.steps = time.perf_counter() - started, now, self._rows.read_bytes().count(b"\n")
+                elapsed, size, self.steps = self._clock() - started, now, self._rows.read_bytes().count(b"\n")
                 if elapsed >= seconds and self.steps >= first + steps:
                     break
         if first == 0:
@@ -55,6 +56,10 @@ class Contender:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
         self._process.wait()
+
+    def _cpu_seconds(self) -> float:
+        """Of its busiest process."""
+        return max(sum(process.cpu_times()[:2]) for process in self._family)
 
     def _size(self) -> int:
         return self._rows.stat().st_size if self._rows.exists() else 0

@@ -42,14 +42,14 @@ def write_shard(batch: Batch, path: Path, length: int, predictions: int) -> None
     def padded(values: np.ndarray, bounds: np.ndarray, width: int) -> np.ndarray:
         return np.array([np.pad(row, (0, width - len(row))) for row in np.split(values, bounds[1:-1])], np.int32)
 
-    targets = np.searchsorted(batch.mlm_positions, batch.offsets)
+    targets = np.searchsorted(batch.targets, batch.offsets)
     arrays = {
         "input_ids": padded(batch.input_ids, batch.offsets, length),
         "input_mask": padded(np.ones(batch.tokens), batch.offsets, length),
         "segment_ids": padded(batch.token_type_ids, batch.offsets, length),
-        "masked_lm_positions": padded(batch.position_ids[batch.mlm_positions], targets, predictions),
-        "masked_lm_ids": padded(batch.mlm_labels, targets, predictions),
-        "next_sentence_labels": batch.nsp_labels.astype(np.int8),
+        "masked_lm_positions": padded(batch.position_ids[batch.targets], targets, predictions),
+        "masked_lm_ids": padded(batch.labels, targets, predictions),
+        "next_sentence_labels": batch.pair_labels.astype(np.int8),
     }
     with h5py.File(path, "w") as shard:
         for name, array in arrays.items():

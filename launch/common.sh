@@ -5,9 +5,10 @@ readonly INTERRUPTED=75
 repository=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 signalled='' cancelled='' launcher=''
 
-trap 'signalled=1' USR1
+trap '' PIPE # a log whose reader has gone must not end the launcher
+trap 'signalled=1' USR1 USR2 XCPU
 trap 'signalled=1 cancelled=1' TERM HUP
-trap '[[ $cancelled && $launcher ]] && kill -KILL "$launcher"; signalled=1 cancelled=1' INT
+trap '[[ $cancelled && $launcher ]] && signal_launcher KILL "$launcher"; signalled=1 cancelled=1' INT
 
 fail() {
     printf '%s\n' "$1" >&2
@@ -33,13 +34,28 @@ find_mpirun() {
         mpirun+=(--bind-to none) open_mpi=1
         for variable in $(compgen -e); do
             case $variable in
-            PATH | LD_LIBRARY_PATH | MPI4PY_* | MASTER_* | PRETRAIN_* | NCCL_* | GLOO_* | UCX_* | FI_* | HF_* | OMP_*)
+            CUDA_VISIBLE_DEVICES) [[ ${SLURM_JOB_ID:-} ]] || mpirun+=(-x "$variable") ;; # Slurm gives each node its own
+            PATH | LD_LIBRARY_PATH | CC | MPI4PY_* | MASTER_* | PRETRAIN_* | NCCL_* | GLOO_* | UCX_* | FI_* | OFI_* | HF_* | \
+                OMP_* | MKL_* | TRITON_* | CUDA_* | CUBLAS_* | TORCH_* | PYTORCH_* | WANDB_* | MLFLOW_*)
                 mpirun+=(-x "$variable")
                 ;;
             esac
         done
     fi
 }
+
+# SIGNAL PID: Intel's mpirun, and some sites' srun, is a shell script that runs the real launcher as a child.
+# A signal would kill the script, and the ranks would never hear of it.
+signal_launcher() {
+    local children=() child
+    if [[ $(readlink "/proc/$2/exe") =~ /(ba|da|k|z)?sh$ ]]; then
+        mapfile -t children < <(grep -lx "PPid:[[:space:]]$2" /proc/[0-9]*/status | cut -d/ -f3)
+    fi
+    for child in "${children[@]}"; do
+        signal_launcher "$1" "$child"
+    done
+    ((${#children[@]})) || kill "-$1" "$2"
+} 2>/dev/null
 
 # Runs a launcher to its end. Every signal reaches it as SIGUSR1: after any other, Open MPI leaves no time to save.
 supervise() {
@@ -51,7 +67,7 @@ supervise() {
     set +m
     while kill -0 "$launcher" 2>/dev/null; do
         # Repeated, as a launcher that is still starting its ranks may drop it.
-        [[ $signalled ]] && ((ticks++ % 50 == 0)) && kill -USR1 "$launcher" 2>/dev/null
+        [[ $signalled ]] && ((ticks++ % 50 == 0)) && signal_launcher USR1 "$launcher"
         sleep 0.2
     done
     wait "$launcher"

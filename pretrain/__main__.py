@@ -2,5 +2,10 @@ import sys
 
 from pretrain.cli import main
 
-if __name__ == "__main__":
+
+def run() -> None:
     sys.exit(main(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    run()

@@ -11,6 +11,10 @@
 PRETRAIN_RANKS_PER_NODE=${PRETRAIN_RANKS_PER_NODE:-8}
 PRETRAIN_GPUS_PER_NODE=${PRETRAIN_GPUS_PER_NODE:-$PRETRAIN_RANKS_PER_NODE}
 PRETRAIN_CPUS_PER_RANK=${PRETRAIN_CPUS_PER_RANK:-4}
+PRETRAIN_GB_PER_RANK=${PRETRAIN_GB_PER_RANK:-16} # of host memory; 0 leaves it to the site's default
+
+# Every node must see the cache. To share it with the jobs, source this file on the login node too.
+export PRETRAIN_CACHE_DIR=${PRETRAIN_CACHE_DIR:-${SCRATCH:-${SLURM_SUBMIT_DIR:-$PWD}}/pretrain-cache}
 
 # What starts the ranks: srun or mpirun. With PRETRAIN_SRUN_MPI=none, srun's ranks use no MPI at all.
 PRETRAIN_LAUNCHER=${PRETRAIN_LAUNCHER:-srun}
@@ -27,9 +31,7 @@ set_up_job() {
     # export NCCL_IB_HCA=mlx5
     export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 
-    # Home folders are small, and compute nodes are often offline. Every node must see the cache.
-    export PRETRAIN_CACHE_DIR=${PRETRAIN_CACHE_DIR:-${SCRATCH:-$SLURM_SUBMIT_DIR}/pretrain-cache}
-    export HF_DATASETS_CACHE=${HF_DATASETS_CACHE:-$PRETRAIN_CACHE_DIR/datasets}
-    export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$PRETRAIN_CACHE_DIR/triton}
+    # Compute nodes are often offline. They find in HF_HOME what you fetched on the login node, so if your home folder
+    # is small, set HF_HOME in your shell's profile and not here.
     export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
 }

@@ -27,6 +27,12 @@ def _own_cache(tmp_path_factory):
     torch.set_num_threads(1)
 
 
+@pytest.fixture
+def figure(record_property):
+    """Takes what a test has measured, for the table of `make test-gpu`."""
+    return lambda text: record_property("figure", text)
+
+
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """Flags for a run on the built-in text whose steps take milliseconds."""

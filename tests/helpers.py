@@ -11,6 +11,10 @@ import pytest
 import torch
 
 from pretrain.data.batch import Batch
+from pretrain.engines.autograd import AutogradEngine
+from pretrain.model import choose_ops
+from pretrain.objectives.mlm import MaskedLM
+from pretrain.trainer.precision import DTYPES
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -98,6 +102,15 @@ def weights(run):
     return (run / "model" / "model.safetensors").read_bytes()
 
 
+def masked_lm_engine(model, precision, ops=None):
+    ops = ops or choose_ops(model.config, model.decoder[0].device, DTYPES[precision])
+    return AutogradEngine(MaskedLM(model, ops, precision))
+
+
+def weigh(batches, group):
+    return MaskedLM.weigh(MaskedLM.__new__(MaskedLM), batches, group)[0]
+
+
 def random_batch(lengths, vocab_size, seed=0, pairs=True, rate=0.2):
     rng = np.random.default_rng(seed)
     offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
@@ -111,7 +124,7 @@ def random_batch(lengths, vocab_size, seed=0, pairs=True, rate=0.2):
 def padded(batch, pad_id=0, device="cpu"):
     """A batch as stock `transformers` takes it."""
     labels = np.full(batch.tokens, -100)
-    labels[batch.mlm_positions] = batch.mlm_labels
+    labels[batch.targets] = batch.labels
 
     def pad(values, filler):
         rows = torch.tensor(values).split(np.diff(batch.offsets).tolist())
@@ -123,6 +136,6 @@ def padded(batch, pad_id=0, device="cpu"):
         "attention_mask": pad(np.ones(batch.tokens, np.int64), 0),
         "labels": pad(labels, -100),
     }
-    if len(batch.nsp_labels):
-        arguments["next_sentence_label"] = torch.tensor(batch.nsp_labels, device=device)
+    if len(batch.pair_labels):
+        arguments["next_sentence_label"] = torch.tensor(batch.pair_labels, device=device)
     return arguments

@@ -8,8 +8,8 @@ import pytest
 
 from pretrain.cli import COMMANDS
 from tests.cluster.conftest import _daemons, nodes, slurm  # noqa: F401
-from tests.evaluate.published import TEXT
 from tests.helpers import BIN, ROOT, cli, finish, hub_model, launch, metrics, start
+from tests.published import TEXT
 
 README = (ROOT / "README.md").read_text()
 FEWER = ["--max-steps", "3", "--global-batch-size", "8", "--eval-samples", "8", "--device", "cpu"]
@@ -28,10 +28,11 @@ def run(capsys):
     """Runs one of the commands in this process, and returns what it prints."""
 
     def run(words):
-        assert words[:3] == ["python", "-m", "pretrain"]
-        trains = not set(words[3:4]) & (set(COMMANDS) - {"check"})
+        program, *words = words[2:] if words[:2] == ["python", "-m"] else words
+        assert program == "pretrain"
+        trains = not set(words[:1]) & (set(COMMANDS) - {"check", "train"})
         capsys.readouterr()
-        assert cli(*words[3:], *FEWER * trains) == 0
+        assert cli(*words, *FEWER * trains, *["--learning-rate", "1e-3"] * (words[:1] == ["compare"])) == 0
         return capsys.readouterr().out
 
     return run
@@ -42,8 +43,7 @@ def _users_folder(tmp_path, monkeypatch):
     """The files that the README takes its reader to have."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my-text").mkdir()
-    for name, text in {"my-text/a": TEXT[6000:], "held-out": TEXT[:3000], "general": TEXT[3000:6000]}.items():
-        (tmp_path / f"{name}.txt").write_text(text)
+    (tmp_path / "my-text" / "a.txt").write_text(TEXT)
     for name in ("train", "test"):
         (tmp_path / f"{name}.tsv").write_text("sentence\tlabel\n" + "a fine film\t1\na dull film\t0\n" * 8)
 
@@ -60,7 +60,10 @@ def test_the_demo_and_a_look_at_it(ranks, run, tmp_path):
 
 
 def test_own_text(run, tmp_path):
-    check, train, export = map(run, commands("Train on your own text"))
+    lines = commands("Pretrain on your own text")
+    hub_model(lines[2][2])
+    check, train, compare, export = map(run, lines)
+    assert json.loads(compare)["models"][1]["verdict"] in ("better", "worse", "unclear")
     assert "\nReady " in check and "The model is in" in train and "Loaded again in transformers" in export
     assert "3 of 3 planned steps" in (tmp_path / "my-bert" / "README.md").read_text()
 
@@ -68,9 +71,9 @@ def test_own_text(run, tmp_path):
 def test_adaptation(run, tmp_path):
     lines = commands("Adapt a published model")
     hub_model(lines[0][lines[0].index("--init-from") + 1])
-    train, evaluate, finetune = map(run, lines)
-    assert re.findall(r"^  (\S+) +[\d.]+ -> [\d.]+", train, re.MULTILINE) == ["held-out", "general"]
-    assert json.loads(evaluate)["eval_mlm_accuracy"] > 0.05
+    train, compare, finetune = map(run, lines)
+    assert re.findall(r"^  (\S+) +[\d.]+ -> [\d.]+", train, re.MULTILINE) == ["held-out"]
+    assert json.loads(compare)["models"][1]["verdict"] in ("better", "worse", "unclear")
     assert json.loads(finetune)["classes"] == ["0", "1"] and (tmp_path / "my-classifier" / "config.json").exists()
 
 
@@ -97,6 +100,6 @@ def test_every_page_of_the_docs_is_listed():
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_the_python_example_learns(ranks, capsys):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(import torch.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[1]
     output = launch("-c", example, ranks=ranks) if ranks > 1 else exec(example, {}) or capsys.readouterr().out
     assert float(output) < 0.01  # an untrained model scores about 8

@@ -11,6 +11,6 @@ class CheckSettings(Settings):
 
 def main(argv: list[str], group: Group) -> int:
     settings = parse(CheckSettings, argv, prog="check")
-    from pretrain.run.check.rehearsal import check  # after the flags, so that a mistyped one does not wait for torch
+    from pretrain.tools.check.rehearsal import check
 
     return check(settings, group)

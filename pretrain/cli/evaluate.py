@@ -9,8 +9,8 @@ from pretrain.parallel import Group
 
 def main(argv: list[str], group: Group) -> int:
     settings = parse(EvaluateSettings, argv, prog="evaluate", positional="model")
-    from pretrain.evaluate.any_text import evaluate
-    from pretrain.run.source import agree_on_source
+    from pretrain.run.checkpoints.locate import agree_on_source
+    from pretrain.tools.evaluate import evaluate
 
     result = evaluate(agree_on_source(settings.model, settings.step, group), settings, group)
     group.on_root(lambda: print(json.dumps(result), flush=True))

@@ -1,14 +1,15 @@
 """The `export` command."""
 
 from pretrain.cli.flags import parse
+from pretrain.cli.process import show
 from pretrain.config.commands import ExportSettings
 from pretrain.parallel import Group
 
 
 def main(argv: list[str], group: Group) -> int:
     settings = parse(ExportSettings, argv, prog="export", positional="model")
-    from pretrain.run.export import export
-    from pretrain.run.source import find_source
+    from pretrain.run.checkpoints.locate import find_source
+    from pretrain.tools.export.export import export
 
-    group.on_root(lambda: print(export(find_source(settings.model, settings.step), settings), flush=True))
+    group.on_root(lambda: show(export(find_source(settings.model, settings.step), settings)))
     return 0

@@ -9,9 +9,10 @@ from pretrain.parallel import Group
 
 def main(argv: list[str], group: Group) -> int:
     settings = parse(FinetuneSettings, argv, prog="finetune", positional="model")
-    from pretrain.evaluate.finetune import finetune
-    from pretrain.run.source import agree_on_source
+    from pretrain.run.checkpoints.locate import agree_on_source
+    from pretrain.tasks.finetune import finetune
 
-    result = finetune(agree_on_source(settings.model, settings.step, group), settings, group)
+    source = agree_on_source(settings.model, settings.step, group)
+    result = source.describe() | finetune(source.location, settings, group)
     group.on_root(lambda: print(json.dumps(result), flush=True))
     return 0

@@ -2,17 +2,20 @@
 
 import argparse
 import difflib
+import re
 import typing
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 import pretrain
 from pretrain.cli import COMMANDS, Help
+from pretrain.config.given import is_list, settings_from
+from pretrain.config.hints import unknown_names
 from pretrain.config.settings import flag
-from pretrain.config.yaml_files import read_config, recipes
+from pretrain.config.yaml_files import recipes
 from pretrain.errors import UserError
 
 S = TypeVar("S", bound=BaseModel)
@@ -33,44 +36,40 @@ def parse(kind: type[S], argv: Sequence[str], prog: str = "", positional: str | 
         raise Help(pretrain.__version__)
     namespace, unknown = parser.parse_known_args(words)
     if unknown:
-        word = unknown[0].partition("=")[0]
-        known = [flag(name) for name in kind.model_fields] if word.startswith("-") else COMMANDS
-        raise UserError(f"unknown {'flag' if word.startswith('-') else 'argument'} {word}{_suggest(word, known)}")
-
+        raise UserError(_complaint(unknown, kind, prog, positional))
     given = vars(namespace)
     source = given.pop("config", None)
-    from_file = read_config(source) if source else {}
-    for name, value in from_file.items():
-        if name not in kind.model_fields:
-            raise UserError(f"{source}: unknown setting {name}{_suggest(name, list(kind.model_fields))}")
-        if value == "???" and name not in given:  # a recipe's way to say that it cannot run without this flag
-            raise UserError(f"--config {source} needs {flag(name)}")
-        if _is_list(kind.model_fields[name]) and not isinstance(value, list):
-            from_file[name] = [] if value is None else [value]
-    for pair in getattr(kind, "alternatives", ()):
-        if given.keys() & pair:
-            from_file = {name: value for name, value in from_file.items() if name not in pair}
-    try:
-        return kind.model_validate(from_file | given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
-        if not problem["loc"]:
-            raise UserError(message) from None
-        name = str(problem["loc"][0])
-        if problem["type"] == "missing":
-            raise UserError(f"{flag(name)} is required") from None
-        where = flag(name) if name in given else f"{source}: {name}"
-        raise UserError(f"{where} {problem['input']}: {message}") from None
+    return settings_from(kind, given, source)
+
+
+def _complaint(unknown: list[str], kind: type[BaseModel], prog: str, positional: str | None) -> str:
+    """The values of an unknown flag are left over too, and need no word."""
+    if not (flags := [word.partition("=")[0] for word in unknown if re.match(r"--?[^\W\d]", word)]):
+        close = [] if prog else difflib.get_close_matches(unknown[0], COMMANDS, n=1)
+        return f"unknown argument {unknown[0]}; {f'did you mean {close[0]}?' if close else 'see --help'}"
+    names = ["config", *(name for name, field in kind.model_fields.items() if _is_flag(field))]
+    names += ["fp16", "bf16", "fp32"] * ("precision" in names)
+    names += [f"no_{name}" for name, field in kind.model_fields.items() if field.default is True]
+    return unknown_names(
+        "flag", flags, names, lambda name: f"{name.upper()} without a flag" if name == positional else flag(name)
+    )
 
 
 def _parser(kind: type[BaseModel], prog: str, positional: str | None) -> _Parser:
-    command = f"python -m pretrain {prog}".strip()
+    usage, description = f"pretrain {prog} {f'{positional.upper()} ' if positional else ''}[flags]", kind.__doc__
+    if positional and is_list(kind.model_fields[positional]):
+        usage = usage.replace(" [flags]", "... [flags]")
+    if not prog:
+        lines = "".join(f"  {name:10}{purpose}\n" for name, purpose in COMMANDS.items())
+        usage = "pretrain [COMMAND] [flags]"
+        description = (
+            f"Commands, each with its own --help:\n{lines}\nThe rest are the flags of train, which is the default."
+        )
     parser = _Parser(
-        prog=command,
-        usage=f"{command} {f'{positional.upper()} ' if positional else ''}[flags]",
-        description=kind.__doc__,
-        epilog=None if prog else f"Other commands, each with its own --help: {', '.join(COMMANDS)}.",
+        prog=f"pretrain {prog}".strip(),
+        usage=usage,
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,  # or a new flag could break a script that abbreviates an old one
     )
@@ -78,10 +77,12 @@ def _parser(kind: type[BaseModel], prog: str, positional: str | None) -> _Parser
     parser.add_argument("--config", metavar="FILE", help=f"A YAML file of these settings{shipped}. Flags override it.")
     groups: dict[type, Any] = {kind: parser}
     for name, field in kind.model_fields.items():
+        if not _is_flag(field):
+            continue
         shown = field.default not in (None, ()) and field.default is not False and not field.is_required()
         text = (field.description or "").replace("%", "%%") + (f" Default: {field.default}." if shown else "")
         if name == positional:
-            parser.add_argument(name, metavar=name.upper(), help=text)
+            parser.add_argument(name, metavar=name.upper(), help=text, nargs="+" if is_list(field) else None)
             continue
         owner = next(base for base in kind.__mro__ if name in vars(base).get("__annotations__", {}))
         if owner not in groups:
@@ -90,8 +91,8 @@ def _parser(kind: type[BaseModel], prog: str, positional: str | None) -> _Parser
         choices = next((typing.get_args(each) for each in types if typing.get_origin(each) is Literal), ())
         options: dict[str, Any] = {"metavar": "|".join(choices) or "VALUE"}
         if bool in types:
-            options = {"action": argparse.BooleanOptionalAction}
-        elif _is_list(field):
+            options = {"action": "store_true" if name.startswith("no_") else argparse.BooleanOptionalAction}
+        elif is_list(field):
             options |= {"nargs": "+", "action": "extend"}
         groups[owner].add_argument(flag(name), help=text, **options)
         if name == "precision":
@@ -102,15 +103,11 @@ def _parser(kind: type[BaseModel], prog: str, positional: str | None) -> _Parser
     return parser
 
 
-def _is_list(field: FieldInfo) -> bool:
-    return typing.get_origin(field.annotation) is tuple
+def _is_flag(field: FieldInfo) -> bool:
+    """The others are for --config files only."""
+    return field.json_schema_extra != {"flag": False}
 
 
 def _hyphenated(word: str) -> str:
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
-
-
-def _suggest(word: str, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1)
-    return f"; did you mean {close[0]}?" if close else "; see --help"

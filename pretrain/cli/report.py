@@ -2,43 +2,51 @@
 
 from pathlib import Path
 
+from pydantic import Field
+
 from pretrain.cli.flags import parse
-from pretrain.config.settings import Section
+from pretrain.cli.process import show
+from pretrain.config.section import Section
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.run.folder import RunFolder
-from pretrain.run.report.review import review
-from pretrain.run.report.words import describe
+from pretrain.tools.report.review import review
+from pretrain.tools.report.side_by_side import side_by_side
+from pretrain.tools.report.words import describe
 
 
 class ReportSettings(Section):
-    """Say whether a run is healthy, in words and a plot. The run may still be going."""
+    """Say whether a run is healthy, in words and a plot, or set several side by side. They may still be going."""
 
-    run: Path
-    """The run's --output-dir."""
+    run: tuple[Path, ...] = Field(max_length=100)
+    """The run's --output-dir. Several runs are overlaid."""
     plot: Path | None = None
-    """The .png, .svg or .pdf file to draw. Default: report.png in the run's folder."""
+    """The .png, .svg or .pdf file to draw. Default: report.png in the run's folder, or overlay.png in the first's."""
 
 
 def main(argv: list[str], group: Group) -> int:
     settings = parse(ReportSettings, argv, prog="report", positional="run")
-    folder = RunFolder(settings.run.expanduser())
-    path = (settings.plot or folder.path / "report.png").expanduser()
+    folders = [RunFolder(path.expanduser()) for path in dict.fromkeys(settings.run)]
+    path = (settings.plot or folders[0].path / ("overlay.png" if folders[1:] else "report.png")).expanduser()
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot {path}: name a .png, .svg or .pdf file")
-    group.on_root(lambda: _report(folder, path))
+    group.on_root(lambda: _report(folders, path))
     return 0
 
 
-def _report(folder: RunFolder, path: Path) -> None:
-    found = review(folder)
-    print("\n".join(describe(found)), flush=True)
-    if not found.steps:
+def _report(folders: list[RunFolder], path: Path) -> None:
+    reviews = [review(folder) for folder in folders]
+    show("\n".join(side_by_side(reviews) if reviews[1:] else describe(reviews[0])))
+    if not any(each.steps for each in reviews):
         return
-    from pretrain.run.report.plot import draw  # after the words, which need not wait for matplotlib
+    from pretrain.tools.report.overlay import overlay
+    from pretrain.tools.report.plot import draw
 
     try:
-        draw(found, path)
+        if reviews[1:]:
+            overlay(reviews, path)
+        else:
+            draw(reviews[0], path)
     except OSError as error:
         raise UserError(f"cannot write {path} ({error.strerror}): name another place with --plot") from None
-    print(f"\nThe plot is in {path}", flush=True)
+    show(f"\nThe plot is in {path}")

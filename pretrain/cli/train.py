@@ -1,4 +1,4 @@
-"""The default command: train, or resume."""
+"""The `train` command, which is also the default."""
 
 from pretrain.cli.flags import parse
 from pretrain.config.settings import Settings
@@ -7,6 +7,6 @@ from pretrain.parallel import Group
 
 def main(argv: list[str], group: Group) -> int:
     settings = parse(Settings, argv)
-    from pretrain.run.train import train  # after the flags, so that a mistyped one does not wait for torch
+    from pretrain.run.train import train
 
     return train(settings, group)

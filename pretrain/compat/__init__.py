@@ -4,7 +4,7 @@ This package stands for `onnxruntime.training`, and `ort_trainer` for `onnxrunti
 """
 
 from pretrain.compat import amp, checkpoint, optim, ort_trainer, orttrainer
-from pretrain.compat._seed import set_seed
+from pretrain.compat._training.seed import set_seed
 from pretrain.compat.orttrainer import ORTTrainer, ORTTrainerOptions, TrainStepInfo
 from pretrain.compat.orttrainer_options import PropagateCastOpsStrategy
 

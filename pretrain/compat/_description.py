@@ -70,12 +70,17 @@ class Description:
         return sizes
 
 
-def bind(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any], *, complete: bool) -> dict[str, Any]:
-    """Positionals, or a sole list, fill `names` in order. Keywords that are not among `names` are ignored."""
+def bind(
+    names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any], *, complete: bool, spare: int = 0
+) -> dict[str, Any]:
+    """Positionals, or a sole list, fill `names` in order.
+
+    Up to `spare` further positionals are ignored, as are keywords that are not among `names`.
+    """
     if len(args) == 1 and isinstance(args[0], list):
         args = args[0]
     expected = f"this step takes {', '.join(names)}"
-    require(len(args) <= len(names), f"{expected}, but got {len(args)} arguments")
+    require(len(args) <= len(names) + spare, f"{expected}, but got {len(args)} arguments")
     bound = dict(zip(names, args, strict=False))
     for name in names:
         if name in kwargs:

@@ -3,34 +3,33 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from pretrain.compat import _flat, _nested
 from pretrain.compat._errors import warn
 from pretrain.compat._files import Source
-from pretrain.compat._flat import Folder
+from pretrain.compat._states import flat, nested
+from pretrain.compat._states.flat import Folder
 from pretrain.compat.orttrainer import ORTTrainer
 
 
 def aggregate_checkpoints(paths: Sequence[Source], pytorch_format: bool = True) -> dict[str, Any]:
     """Merge every rank's HDF5 file into the weights as tensors or, without `pytorch_format`, one nested state."""
-    state = _nested.read(paths)
+    state = nested.read(paths)
     if pytorch_format:
-        return {name: torch.tensor(value) for name, value in state["model"]["full_precision"].items()}
+        return nested.weights_of(state)
     return state
 
 
 def experimental_state_dict(ort_trainer: ORTTrainer, include_optimizer_state: bool = True) -> dict[str, Tensor]:
     _deprecated("state_dict")
-    return _flat.capture(ort_trainer._session, include_optimizer_state)
+    return flat.capture(ort_trainer._session, include_optimizer_state)
 
 
 def experimental_load_state_dict(
     ort_trainer: ORTTrainer, state_dict: Mapping[str, Tensor], strict: bool = False
 ) -> None:
     _deprecated("load_state_dict")
-    _flat.load(ort_trainer._session, state_dict, strict)
+    flat.load(ort_trainer._session, state_dict, strict)
 
 
 def experimental_save_checkpoint(
@@ -41,7 +40,7 @@ def experimental_save_checkpoint(
     include_optimizer_state: bool = True,
 ) -> None:
     _deprecated("save_checkpoint")
-    _flat.save_checkpoint(
+    flat.save_checkpoint(
         ort_trainer._session, checkpoint_dir, checkpoint_prefix, checkpoint_state_dict, include_optimizer_state
     )
 
@@ -50,7 +49,7 @@ def experimental_load_checkpoint(
     ort_trainer: ORTTrainer, checkpoint_dir: Folder, checkpoint_prefix: str = "ORT_checkpoint", strict: bool = False
 ) -> dict[str, Any]:
     _deprecated("load_checkpoint")
-    return _flat.load_checkpoint(ort_trainer._session, checkpoint_dir, checkpoint_prefix, strict)
+    return flat.load_checkpoint(ort_trainer._session, checkpoint_dir, checkpoint_prefix, strict)
 
 
 def _deprecated(method: str) -> None:

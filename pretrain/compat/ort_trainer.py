@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.compat import _flat
 from pretrain.compat._description import Description, Input, Output, bind
 from pretrain.compat._errors import require
-from pretrain.compat._flat import Folder
-from pretrain.compat._module_network import LossFunction
-from pretrain.compat._optimizer import CONFIGS, ScalerAdapter
-from pretrain.compat._session import Session, one_or_all
+from pretrain.compat._networks.module import LossFunction
+from pretrain.compat._states import flat
+from pretrain.compat._states.flat import Folder
 from pretrain.compat._step_info import TrainStepInfo
+from pretrain.compat._training.optimizer import CONFIGS, ScalerAdapter
+from pretrain.compat._training.session import Session, one_or_all
 from pretrain.compat.amp.loss_scaler import _next_scale
 from pretrain.compat.orttrainer_options import ORTTrainerOptions
 
@@ -142,16 +142,30 @@ class ORTTrainer:
                 "deterministic_compute": bool(_use_deterministic_compute),
                 "graph_save_paths": {"model_with_training_graph_after_optimization_path": optimized_model_filepath},
             },
-            "_internal_use": {"extra_postprocess": _extra_postprocess, "onnx_opset_version": _opset_version},
+            "_internal_use": {"extra_postprocess": _extra_postprocess},
         }
+        checked = ORTTrainerOptions(options)
+        # This API never limited the opset, so it skips the validation.
+        checked.internal_use = checked.internal_use.model_copy(update={"onnx_opset_version": _opset_version})
         description = Description(
             [Input(entry.name_, list(entry.shape_)) for entry in model_desc.inputs_],
             [Output(entry.name_, list(entry.shape_), not number) for number, entry in enumerate(model_desc.outputs_)],
         )
         self.model_desc_, self.learning_rate_description_ = model_desc, learning_rate_description
         self.get_lr_this_step_, self.loss_scaler_ = get_lr_this_step, loss_scaler
-        self.gradient_accumulation_steps, self.use_mixed_precision = gradient_accumulation_steps, use_mixed_precision
+        self.use_mixed_precision = use_mixed_precision
         self.world_rank, self.world_size = world_rank, world_size
+        self.device_, self.loss_fn_, self.opset_version_ = device, loss_fn, _opset_version
+        self.training_optimizer_name_, self.map_optimizer_attributes_ = (
+            training_optimizer_name,
+            map_optimizer_attributes,
+        )
+        self.allreduce_post_accumulation_, self.deepspeed_zero_stage_ = (
+            allreduce_post_accumulation,
+            deepspeed_zero_stage,
+        )
+        self.enable_grad_norm_clip_, self.frozen_weights_ = enable_grad_norm_clip, checked.utils.frozen_weights
+        self.input_desc_with_lr = [*model_desc.inputs_, learning_rate_description]
         self.loss_scale_input_name = _DEFAULT_SCALE_NAME
         self.is_train = True
         self._told_global_step = global_step != 0
@@ -159,17 +173,33 @@ class ORTTrainer:
         adapter = None
         if loss_scaler is not None and use_mixed_precision:
             attributes = ("loss_scale_", "stable_steps_", "is_dynamic_scale_")
-            adapter = ScalerAdapter(loss_scaler, attributes, loss_scaler.update_loss_scale)
+            adapter = ScalerAdapter(
+                lambda: self.loss_scaler_, attributes, lambda it, finite: it.update_loss_scale(finite)
+            )
         self._session = Session(
             model,
             loss_fn,
             description,
-            ORTTrainerOptions(options),
+            checked,
             TrainStepInfo(CONFIGS[training_optimizer_name](), optimization_step=global_step),
             lambda name: (map_optimizer_attributes and map_optimizer_attributes(name)) or {},
             adapter,
             legacy=True,
         )
+        self.torch_model_ = self._session.torch_model
+
+    @property
+    def onnx_model_(self) -> Any:
+        """What `save_as_onnx` would write, or None before a module's first step."""
+        return self._session.onnx_model()
+
+    @property
+    def gradient_accumulation_steps(self) -> int:
+        return self._session.options.batch.gradient_accumulation_steps
+
+    @gradient_accumulation_steps.setter
+    def gradient_accumulation_steps(self, count: int) -> None:
+        self._session.options.batch.gradient_accumulation_steps = count
 
     @property
     def global_step_(self) -> int:
@@ -225,17 +255,17 @@ class ORTTrainer:
         return one_or_all(outputs)
 
     def eval_step(self, *args: Any, fetches: Sequence[str] | None = None, **kwargs: Any) -> Any:
-        """A forward pass without dropout, which changes nothing."""
+        """A forward pass without dropout, which changes nothing. A trailing rate and loss scale are ignored."""
         description = self._session.description
-        inputs = bind(description.input_names, args, kwargs, complete=not fetches)
+        inputs = bind(description.input_names, args, kwargs, complete=not fetches, spare=2)
         return one_or_all(self._session.evaluate(inputs, fetches or description.output_names))
 
     def state_dict(self, include_optimizer_state: bool = True) -> dict[str, Tensor]:
-        return _flat.capture(self._session, include_optimizer_state)
+        return flat.capture(self._session, include_optimizer_state)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = False) -> None:
         """Before a module's first step, the weights and the optimizer's state wait for that step."""
-        _flat.load(self._session, state_dict, strict, self._told_global_step)
+        flat.load(self._session, state_dict, strict, self._told_global_step)
 
     def save_as_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write the forward pass and the loss, with the current weights."""
@@ -250,7 +280,7 @@ def save_checkpoint(
     include_optimizer_state: bool = True,
 ) -> None:
     """Write `<prefix>.ort.pt`, or under ZeRO this rank's `<prefix>.ZeRO.<rank>.<highest rank>.ort.pt`."""
-    _flat.save_checkpoint(
+    flat.save_checkpoint(
         model._session, checkpoint_dir, checkpoint_prefix, checkpoint_state_dict, include_optimizer_state
     )
 
@@ -259,4 +289,4 @@ def load_checkpoint(
     model: ORTTrainer, checkpoint_dir: Folder, checkpoint_prefix: str = "ORT_checkpoint", strict: bool = False
 ) -> dict[str, Any]:
     """Load a checkpoint, merging its shards if need be, and return the entries that the program saved with it."""
-    return _flat.load_checkpoint(model._session, checkpoint_dir, checkpoint_prefix, strict, model._told_global_step)
+    return flat.load_checkpoint(model._session, checkpoint_dir, checkpoint_prefix, strict, model._told_global_step)

@@ -5,15 +5,15 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from pretrain.compat import _nested, _state
 from pretrain.compat._description import Description, bind
 from pretrain.compat._errors import require, warn
 from pretrain.compat._files import Source, unpickle_hex, write_hdf5
-from pretrain.compat._module_network import LossFunction
-from pretrain.compat._optimizer import ScalerAdapter
-from pretrain.compat._session import Session, one_or_all
+from pretrain.compat._networks.module import LossFunction
+from pretrain.compat._states import common, nested
 from pretrain.compat._step_info import TrainStepInfo
-from pretrain.compat.amp import DynamicLossScaler
+from pretrain.compat._training.optimizer import ScalerAdapter
+from pretrain.compat._training.session import Session, one_or_all
+from pretrain.compat.amp import DynamicLossScaler, LossScaler
 from pretrain.compat.optim import _OptimizerConfig
 from pretrain.compat.orttrainer_options import ORTTrainerOptions
 from pretrain.errors import UserError
@@ -49,16 +49,24 @@ class ORTTrainer:
         mixed, adapter = self.options.mixed_precision, None
         if mixed.enabled and mixed.loss_scaler is None:
             mixed.loss_scaler = DynamicLossScaler()
-        if scaler := mixed.loss_scaler:
+        if mixed.loss_scaler:
 
-            def update(all_finite: bool, info: TrainStepInfo = self._train_step_info) -> None:
+            def update(scaler: LossScaler, all_finite: bool, info: TrainStepInfo = self._train_step_info) -> None:
                 info.all_finite = all_finite
                 scaler.update(info)
 
-            adapter = ScalerAdapter(scaler, ("loss_scale", "_stable_steps_count", "automatic_update"), update)
+            attributes = ("loss_scale", "_stable_steps_count", "automatic_update")
+            adapter = ScalerAdapter(lambda: mixed.loss_scaler, attributes, update)
         self._session = Session(
             model, loss_fn, self.model_desc, self.options, self._train_step_info, optim_config._settings_of, adapter
         )
+
+        self._torch_model = self._session.torch_model
+
+    @property
+    def _onnx_model(self) -> Any:
+        """What `save_as_onnx` would write, or None before a module's first step."""
+        return self._session.onnx_model()
 
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """One micro-batch, and the update if it ends an accumulation window. Returns one output, or a list."""
@@ -82,11 +90,11 @@ class ORTTrainer:
         """Nested numpy arrays, or with `pytorch_format` the weights alone, as `Module.load_state_dict` takes them."""
         if not self._session.started:
             return self._session.state_before_start()  # type: ignore[no-any-return]
-        return _state.weights_of(self._session, aliases=True) if pytorch_format else _nested.capture(self._session)
+        return common.weights_of(self._session, aliases=True) if pytorch_format else nested.capture(self._session)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Before a module's first step, the weights and the optimizer's state wait for that step."""
-        _nested.load(self._session, state_dict, strict)
+        nested.load(self._session, state_dict, strict)
 
     def save_checkpoint(
         self,
@@ -95,7 +103,9 @@ class ORTTrainer:
         include_optimizer_states: bool = True,
     ) -> None:
         """Write the state as HDF5, to a file that must not exist."""
-        state = {_state.OURS: {"version": _state.VERSION}, **self.state_dict()}
+        state = {common.OURS: {"version": common.VERSION}, **self.state_dict()}
+        if self._session.started and (aliases := self._session.network.aliases):
+            state[common.OURS] |= {"tied": aliases}
         if not include_optimizer_states:
             state.pop("optimizer", None)
         if user_dict:
@@ -108,7 +118,7 @@ class ORTTrainer:
 
     def load_checkpoint(self, *paths: Source, strict: bool = True) -> Any:
         """Load one file, or all the ZeRO shards of one, and return its `user_dict`."""
-        state = _nested.read(paths)
+        state = nested.read(paths)
         user_dict = unpickle_hex(state.pop("user_dict")) if "user_dict" in state else {}
         self.load_state_dict(state, strict)
         return user_dict

@@ -2,9 +2,28 @@
 
 import codecs
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from pretrain.config.resume_rules import Fixed, Free, OfData, OfTokenizer
+
+PAIRS = "+nsp"  # at the end of an objective's name, it asks for sentence pairs
+LARGEST_VOCABULARY = 1_000_000  # that is trained
+
+DataFormat = Literal["text", "csv", "tsv", "jsonl", "json", "parquet", "arrow", "fasta", "wikiextractor"]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        codecs.lookup(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding; try utf-8, utf-16 or cp1252") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 class CorpusSettings(BaseModel):
@@ -12,59 +31,72 @@ class CorpusSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
-    data: tuple[str, ...] = ()
+    data: OfData[tuple[str, ...]] = ()
     """Files, folders, globs, prepared folders or hf:NAME hub datasets. Default: the English text inside Python."""
-    text_column: str = "text"
+    data_format: OfData[DataFormat | None] = None
+    """The format of files whose names do not tell. Default: found from how each begins, and else text."""
+    no_header: OfData[bool] = False
+    """CSV and TSV files have no header, so columns are given by number, from 1."""
+    text_column: OfData[str] = "text"
     """The column of a table that holds the text, in any letter case."""
-    encoding: str = "utf-8"
+    encoding: OfData[Encoding] = "utf-8"
     """The encoding of text files, such as cp1252 or utf-16. It is never guessed."""
-    document_break: Literal["blank-line", "line", "file"] = "blank-line"
-    """What ends a document in a plain text file."""
-    deduplicate: bool = False
+    document_break: OfData[Literal["blank-line", "line", "file"]] = "blank-line"
+    """What ends a document in a plain text file. With --keep-whitespace, it is the file's end unless you say so."""
+    keep_whitespace: OfData[bool] = False
+    """Keep line breaks, indents and runs of spaces, as source code needs. Otherwise each run is one space."""
+    deduplicate: OfData[bool] = False
     """Keep only the first of documents that have the same tokens."""
-    tokenizer: str | None = None
-    """A hub name, a folder or a vocab.txt. Default: train a WordPiece vocabulary on the data."""
-    vocab_size: int | None = Field(default=None, ge=64, le=1_000_000)
+    tokenizer: OfTokenizer[str | None] = None
+    """A hub name, a folder or a vocab.txt. Default: train one on the data."""
+    tokenizer_type: OfTokenizer[Literal["wordpiece", "bpe", "unigram", "characters"] | None] = None
+    """The kind of tokenizer to train. Default: wordpiece, but bpe with --keep-whitespace and characters for FASTA."""
+    vocab_size: OfTokenizer[int | None] = Field(default=None, ge=64, le=LARGEST_VOCABULARY)
     """The size of the vocabulary to train. Default: one that suits the corpus, at most 30,522."""
-    cased: bool = False
-    """Keep capitals and accents, for a trained vocabulary or a bare vocab.txt."""
-    cache_dir: Path | None = None
+    cased: OfTokenizer[bool] = False
+    """Keep capitals, for a trained WordPiece vocabulary or a bare vocab.txt. The other kinds always do."""
+    cache_dir: Free[Path | None] = None
     """Where tokenized corpora are kept; every node must see it. Default: $PRETRAIN_CACHE_DIR or ~/.cache/pretrain."""
+    conventions: Fixed[int] = Field(default=2, ge=1, le=2)
+    """1 reads files and orders samples as the first release did. A stored run keeps the value that it began with."""
 
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str) -> str:
-        try:
-            "".encode(name)
-            codecs.lookup(name)
-        except LookupError:
-            raise ValueError(f"{name!r} is not a text encoding; try utf-8, utf-16 or cp1252") from None
-        return name
+    @model_validator(mode="after")
+    def _whitespace(self) -> Self:
+        if self.keep_whitespace and self.tokenizer_type == "wordpiece":
+            raise ValueError("WordPiece has no tokens for whitespace: with --keep-whitespace, use --tokenizer-type bpe")
+        # Blank lines are whitespace too.
+        if self.keep_whitespace and "document_break" not in self.model_fields_set:
+            self.__dict__["document_break"] = "file"
+        return self
 
 
 class DataSettings(CorpusSettings):
     """The corpus, and how samples are drawn from it."""
 
-    data_weights: tuple[float, ...] = ()
+    data_weights: OfData[tuple[float, ...]] = ()
     """The share of samples to draw from each --data argument. Default: in proportion to its size."""
-    objective: Literal["mlm+nsp", "mlm"] = "mlm+nsp"
-    """Masked words with next-sentence prediction, or masked words alone on packed documents."""
-    mask_rate: float = Field(default=0.15, gt=0, lt=1)
+    objective: Fixed[str] = "mlm+nsp"
+    """mlm+nsp is masked words and next sentences, mlm is masked words alone, and rtd is replaced-token detection."""
+    mask_rate: Fixed[float] = Field(default=0.15, gt=0, lt=1)
     """The share of tokens to predict."""
-    eval_mask_rate: float | None = Field(default=None, gt=0, lt=1)
+    eval_mask_rate: Fixed[float | None] = Field(default=None, gt=0, lt=1)
     """The same in evaluation, so that runs with different rates can be compared. Default: --mask-rate."""
-    whole_word_masking: bool = False
+    whole_word_masking: Fixed[bool] = False
     """Choose all pieces of a word together."""
-    short_sequence_share: float = Field(default=0.0, ge=0, le=1)
+    short_sequence_share: Fixed[float] = Field(default=0.0, ge=0, le=1)
     """The share of samples cut to a random shorter length, anew each epoch. BERT used 0.1."""
-    max_seq_length: int = Field(default=128, ge=8, le=65_536)
+    max_seq_length: Fixed[int] = Field(default=128, ge=8, le=65_536)
     """The most tokens in a sequence, special tokens included."""
-    eval_data: tuple[str, ...] = ()
+    eval_data: OfData[tuple[str, ...]] = ()
     """Text to evaluate on, one named set for each argument. Default: hold out part of the data."""
-    held_out_share: float = Field(default=0.05, gt=0, le=0.5)
+    held_out_share: OfData[float] = Field(default=0.05, gt=0, le=0.5)
     """The share of the data to hold out when there is no --eval-data, up to about a million tokens."""
-    seed: int = Field(default=0, ge=0, lt=2**63)
+    seed: Fixed[int] = Field(default=0, ge=0, lt=2**63)
     """Decides the first weights, the order of samples, their masks and dropout."""
+
+    @property
+    def pairs(self) -> bool:
+        return self.objective.endswith(PAIRS)
 
     @model_validator(mode="after")
     def _one_weight_a_source(self) -> Self:

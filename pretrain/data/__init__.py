@@ -1,12 +1,12 @@
 """From users' files to masked micro-batches. A batch is a pure function of corpus, seed and step."""
 
-from pretrain.data.ahead import prefetch
 from pretrain.data.batch import Batch
 from pretrain.data.load import load_data, load_eval_set
-from pretrain.data.sets import EvalSet, TrainingData
-from pretrain.data.tables import column_key, read_table
-from pretrain.data.tokenizer import Tokenizer
-from pretrain.data.tokenizer_files import load_tokenizer
+from pretrain.data.read.tables import column_key, read_table
+from pretrain.data.sampling.order import EvalSet, TrainingData
+from pretrain.data.sampling.prefetch import prefetch
+from pretrain.data.tokenize.loading import load_tokenizer
+from pretrain.data.tokenize.tokenizer import Tokenizer
 
 __all__ = [
     "Batch",

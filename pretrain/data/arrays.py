@@ -3,6 +3,8 @@
 import json
 import math
 import mmap
+import resource
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +89,10 @@ def mapped(path: Path, dtype: DTypeLike, at_random: bool = False) -> NDArray[Any
     if not path.stat().st_size:
         return np.empty(0, dtype=dtype)
     with path.open("rb") as file:
+        if file.fileno() > 512:  # each mapping holds a descriptor, and a thousand shards need more than the usual limit
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * file.fileno())), hard))
         pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     # Reading ahead soon brings a small file into memory. In a huge one it only multiplies the traffic.
     if at_random and len(pages) > psutil.virtual_memory().total / 4:
@@ -97,3 +103,7 @@ def mapped(path: Path, dtype: DTypeLike, at_random: bool = False) -> NDArray[Any
 def digest(value: Any) -> str:
     """A name for a JSON value."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def file_digest(path: Path) -> str:
+    return xxhash.xxh3_128_hexdigest(path.read_bytes())

@@ -3,23 +3,28 @@
 import logging
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from pretrain.config.data import DataSettings
-from pretrain.data import index, split
-from pretrain.data.arrays import Ints, digest, mapped, ranges
-from pretrain.data.checks import check_fit, check_pairs
-from pretrain.data.corpus import Corpus
-from pretrain.data.inputs import cache_folder, everywhere, find_tokenizer, list_files, merged, open_corpora
-from pretrain.data.samples import TextSamples, special_tokens
-from pretrain.data.sets import EvalSet, TrainingData
-from pretrain.data.shards import are_shards, open_shards, shard_training_data
-from pretrain.data.sources import File
-from pretrain.data.store import build_once, read_record
-from pretrain.data.tokenizer import Tokenizer
+from pretrain.data.arrays import Ints, digest, ranges
+from pretrain.data.cache import build_once, cache_folder, read_record
+from pretrain.data.checksums import StoredArrays, check_if_small, write_checksums
+from pretrain.data.corpus.checks import check_fit, check_pairs, check_whole_words
+from pretrain.data.corpus.opening import open_corpora
+from pretrain.data.corpus.storage import Corpus
+from pretrain.data.read.find_files import File, list_files, merged
+from pretrain.data.sampling import held_out_split, packing
+from pretrain.data.sampling.hdf5_shards import are_shards, open_shards, shard_training_data
+from pretrain.data.sampling.order import EvalSet, TrainingData
+from pretrain.data.sampling.samples import TextSamples, special_tokens
+from pretrain.data.tokenize.choose import find_tokenizer
+from pretrain.data.tokenize.tokenizer import Tokenizer
+from pretrain.data.unused_settings import check_reading, check_sampling
 from pretrain.errors import UserError
 from pretrain.files import write_json
 from pretrain.parallel import Group
@@ -27,15 +32,20 @@ from pretrain.parallel import Group
 log = logging.getLogger(__name__)
 
 
-def load_data(settings: DataSettings, group: Group) -> TrainingData:
-    """Collective. Tokenizes and indexes whatever the cache does not hold yet."""
-    listed = list_files(settings.data, group)
-    eval_files = list_files(settings.eval_data, group) if settings.eval_data else []
-    files, cache = merged(listed), cache_folder(settings, group)
+def load_data(settings: DataSettings, group: Group, leave_out: Sequence[Path] = ()) -> TrainingData:
+    """Collective. Tokenizes and indexes whatever the cache does not hold yet. `leave_out` names output folders."""
+    listed = list_files(settings.data, group, settings.conventions, leave_out)
+    if settings.data_weights and not all(listed):
+        raise UserError(f"{settings.data[listed.index([])]} is empty, so it cannot have a share of the samples")
+    eval_files = list_files(settings.eval_data, group, settings.conventions, leave_out) if settings.eval_data else []
+    files, cache = merged(listed, settings.conventions), cache_folder(settings.cache_dir, group)
+    group.on_root(lambda: check_reading(merged([files, *eval_files]), settings))
+    group.on_root(lambda: check_sampling(files, settings))
     tokenizer = find_tokenizer(files, settings, cache, group)
     eval_sets = {
         name: _eval_set(name, each, settings, tokenizer, cache, group)
         for name, each in zip(_names(settings.eval_data), eval_files, strict=True)
+        if each
     }
     if are_shards(files):
         return shard_training_data(open_shards(files, settings, tokenizer, cache, group), eval_sets)
@@ -46,15 +56,19 @@ def load_data(settings: DataSettings, group: Group) -> TrainingData:
     corpora = [corpus for each in by_weight for corpus in each]
     if settings.data_weights and len(corpora) > len(listed):
         raise UserError("with --data-weights, give each prepared folder as a --data argument of its own")
-    check_fit("--data", corpora, tokenizer, strict=True)
-    if settings.objective == "mlm+nsp":
+    check_fit("--data", corpora, tokenizer, strict=True, conventions=settings.conventions)
+    if settings.whole_word_masking:
+        group.on_root(lambda: check_whole_words(corpora, tokenizer))
+    if settings.pairs:
         group.on_root(lambda: check_pairs(corpora, tokenizer))
     return training_data(corpora, eval_sets, settings, tokenizer, cache, group)
 
 
 def load_eval_set(settings: DataSettings, group: Group) -> tuple[Tokenizer, EvalSet]:
     """Collective. All of `settings.data` as one evaluation set."""
-    files, cache = merged(list_files(settings.data, group)), cache_folder(settings, group)
+    files, cache = merged(list_files(settings.data, group)), cache_folder(settings.cache_dir, group)
+    group.on_root(lambda: check_reading(files, settings))
+    group.on_root(lambda: check_sampling(files, settings))
     tokenizer = find_tokenizer(files, settings, cache, group)
     return tokenizer, _eval_set("--data", files, settings, tokenizer, cache, group)
 
@@ -73,21 +87,19 @@ def training_data(
     content = [corpus.fingerprint for corpus in corpora]
     rule = [corpus.fingerprint for corpus in eval_corpora] if eval_sets else settings.held_out_share
     folder = _index_folder(cache, settings, [content, rule])
-    group.on_root(
-        lambda: build_once(
-            folder, lambda into: _write_split(into, corpora, eval_corpora if eval_sets else None, settings)
-        )
-    )
+    sides = ["training"] if eval_sets else ["training", "held-out"]
+    open_split = partial(_open_split, sides=sides, corpora=corpora)
+    write = partial(_write_split, corpora=corpora, eval_corpora=eval_corpora if eval_sets else None, settings=settings)
+    group.on_root(lambda: build_once(folder, write, open_split))
 
     def open_all() -> TrainingData:
-        def side(name: str) -> list[TextSamples]:
-            indices = (index.Index(folder / f"{name}-{number}") for number in range(len(corpora)))
-            return [
-                TextSamples(corpus, each, tokenizer, settings) for corpus, each in zip(corpora, indices, strict=True)
-            ]
+        record, counts, indices = open_split(folder)
 
-        record = read_record(folder / "split.json", index.VERSION)
-        counts, training = np.array(mapped(folder / "counts.bin", "<i8")), side("training")
+        def side(name: str) -> list[TextSamples]:
+            pairs = zip(corpora, indices[name], strict=True)
+            return [TextSamples(corpus, index, tokenizer, settings) for corpus, index in pairs]
+
+        training = side("training")
         if settings.data_weights and not all(training):
             raise UserError("all of one --data source is held out for evaluation, so --data-weights cannot be met")
         if eval_sets and record["left_out"]:
@@ -107,38 +119,59 @@ def training_data(
             seed=settings.seed,
         )
 
-    return everywhere(open_all, group)
+    return group.build(open_all)
+
+
+def _open_split(
+    folder: Path, sides: list[str], corpora: Sequence[Corpus]
+) -> tuple[dict[str, Any], Ints, dict[str, list[packing.Index]]]:
+    record = read_record(folder / "split.json", packing.VERSION, "fingerprint", "documents", "left_out", "overlaps")
+    unrecorded = {"sizes": {"counts.bin": corpora[0].counts.nbytes}}  # by version 1
+    counts = StoredArrays(folder, unrecorded | record).read("counts.bin", "<i8")
+    indices = {side: [packing.Index(folder / f"{side}-{number}") for number in range(len(corpora))] for side in sides}
+    check_if_small([index.arrays for side in sides for index in indices[side]])
+    return record, counts, indices
+
+
+def _open_index(folder: Path) -> packing.Index:
+    index = packing.Index(folder)
+    check_if_small([index.arrays])
+    return index
 
 
 def _write_split(
     folder: Path, corpora: Sequence[Corpus], eval_corpora: Sequence[Corpus] | None, settings: DataSettings
 ) -> None:
     shape = settings.max_seq_length, special_tokens(settings)
-    rule = split.hold_out(corpora, settings.held_out_share) if eval_corpora is None else split.without(eval_corpora)
+    rule = (
+        held_out_split.hold_out(corpora, settings.held_out_share)
+        if eval_corpora is None
+        else held_out_split.without(eval_corpora)
+    )
     if eval_corpora is None:
         seen = np.zeros(len(rule.held_out), dtype=bool)
         for number, corpus in enumerate(corpora):
-            index.write_index(folder / f"held-out-{number}", rule.left_out(corpus, seen), *shape)
+            packing.write_index(folder / f"held-out-{number}", rule.left_out(corpus, seen), *shape)
 
     if overlaps := not any(len(starts) for corpus in corpora for starts, _ in rule.training(corpus)):
         if eval_corpora is not None:
             raise UserError("every document of --data is also in --eval-data, which leaves nothing to train on")
-        rule = split.without([])
+        rule = held_out_split.without([])
     counts, documents, left_out = np.zeros_like(corpora[0].counts), 0, 0
     places = xxhash.xxh3_128()
     for number, corpus in enumerate(corpora):
-        index.write_index(folder / f"training-{number}", rule.training(corpus), *shape)
+        packing.write_index(folder / f"training-{number}", rule.training(corpus), *shape)
         counts += corpus.counts
         documents += len(corpus.hashes)
         for starts, lengths in rule.left_out(corpus):
             counts -= _count_tokens(corpus, starts, lengths)
             places.update(np.stack([starts, lengths], axis=1).astype("<i8").tobytes())
-            owners, which = np.unique(np.searchsorted(corpus.offsets, starts, side="right"), return_inverse=True)
+            owners, which = np.unique(corpus.offsets.searchsorted(starts, "right"), return_inverse=True)
             whole = np.bincount(which, weights=lengths) == corpus.offsets[owners] - corpus.offsets[owners - 1]
             left_out += int(whole.sum())
     (folder / "counts.bin").write_bytes(counts.tobytes())
-    facts = {"documents": documents - left_out, "left_out": left_out, "overlaps": overlaps}
-    write_json(folder / "split.json", {"version": index.VERSION, "fingerprint": places.hexdigest(), **facts})
+    facts = {"documents": documents - left_out, "left_out": left_out, "overlaps": overlaps, **write_checksums(folder)}
+    write_json(folder / "split.json", {"version": packing.VERSION, "fingerprint": places.hexdigest(), **facts})
 
 
 def _count_tokens(corpus: Corpus, starts: Ints, lengths: Ints) -> Ints:
@@ -164,12 +197,13 @@ def all_samples(corpus: Corpus, settings: DataSettings, tokenizer: Tokenizer, ca
     folder = _index_folder(cache, settings, corpus.fingerprint)
     spans = ((starts, lengths) for starts, lengths, _ in corpus.blocks())
     shape = settings.max_seq_length, special_tokens(settings)
-    group.on_root(lambda: build_once(folder, lambda into: index.write_index(into, spans, *shape)))
-    return everywhere(lambda: TextSamples(corpus, index.Index(folder), tokenizer, settings), group)
+    group.on_root(lambda: build_once(folder, lambda into: packing.write_index(into, spans, *shape), _open_index))
+    return group.build(lambda: TextSamples(corpus, _open_index(folder), tokenizer, settings))
 
 
 def _index_folder(cache: Path, settings: DataSettings, content: object) -> Path:
-    return cache / "indices" / digest([index.VERSION, content, settings.max_seq_length, settings.objective])
+    # A run of the first release finds its own indices again, and a new one gets some with checksums.
+    return cache / "indices" / digest([settings.conventions, content, settings.max_seq_length, settings.objective])
 
 
 def _names(arguments: Sequence[str]) -> list[str]:

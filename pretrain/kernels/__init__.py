@@ -1,5 +1,5 @@
-"""Fused CPU kernels in C, compiled for this machine on first use. Without a compiler, torch does the work."""
+"""Fused kernels: in C for CPUs, and in Triton for GPUs. Where they cannot be compiled, torch does the work."""
 
-from pretrain.kernels.library import Kernels, load
+from pretrain.kernels.cpu.library import Kernels, load, why_absent
 
-__all__ = ["Kernels", "load"]
+__all__ = ["Kernels", "load", "why_absent"]

@@ -1,58 +1,72 @@
 """The shape of a model, in the words of `transformers`' config.json."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, model_validator
 
 from pretrain.errors import UserError
 
-# Layers, width, and the inner width of the feed-forward block. Heads are 64 wide.
-PRESETS = {
-    "tiny": (2, 128, 512),
-    "mini": (4, 256, 1024),
-    "small": (4, 512, 2048),
-    "base": (12, 768, 3072),
-    "large": (24, 1024, 4096),
-    "modern-tiny": (2, 128, 192),
-    "modern-mini": (4, 256, 384),
-    "modern-small": (4, 512, 768),
-    "modern-base": (22, 768, 1152),
-    "modern-large": (28, 1024, 2624),
-}
+# The stated limits, each several times that of the largest published encoder.
+MOST_LAYERS = 256
+Layers = Annotated[int, Field(gt=0, le=MOST_LAYERS)]
+Width = Annotated[int, Field(gt=0, le=1 << 17)]
+Rows = Annotated[int, Field(gt=0, le=1 << 22)]  # of a table of words or positions
+Rate = Annotated[float, Field(ge=0, lt=1)]
 
-_Rate = Annotated[float, Field(ge=0, lt=1)]
+SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
 class ModelConfig(BaseModel):
-    """What every family has. A field of one allowed value would otherwise describe a model that ours is not."""
+    """What every family has. A field with one allowed value marks the edge of a family's maths.
 
-    model_config = ConfigDict(frozen=True, protected_namespaces=())
+    To put a head of your own on an encoder and save it for `transformers`, `stock_class("ForTokenClassification")` is
+    the class, `stock_name(name)` is that class's name for each weight of the encoder, and
+    `io.huggingface.write_folder` writes them with the right config.json.
+    """
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), allow_inf_nan=False)
+
+    types: ClassVar[Mapping[str, tuple[str, str]]]  # each model_type's title, and the prefix of its stock classes
+    on_fast_path: ClassVar[bool] = True  # whether the encoder is written in `Ops`, and so runs on our kernels
 
     model_type: str
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    intermediate_size: PositiveInt
-    max_position_embeddings: PositiveInt
+    vocab_size: Rows
+    hidden_size: Width
+    num_hidden_layers: Layers
+    num_attention_heads: Width
+    intermediate_size: Width
+    max_position_embeddings: Rows
     initializer_range: PositiveFloat = 0.02
-    pad_token_id: int = 0
+    pad_token_id: NonNegativeInt = 0
     bos_token_id: int | None = None
     eos_token_id: int | None = None
     tie_word_embeddings: Literal[True] = True
+    # What a sentence-transformers folder holds beside the encoder, by relative path. Only rank 0 has it.
+    sentence_files: Mapping[str, bytes] = Field(default={}, exclude=True, repr=False)
 
     @model_validator(mode="after")
     def _whole_heads(self) -> Self:
-        if self.hidden_size % self.num_attention_heads:
+        if self.on_fast_path and self.hidden_size % self.num_attention_heads:
             raise ValueError("hidden_size must be a multiple of num_attention_heads")
         return self
 
     @property
+    def title(self) -> str:
+        return self.types[self.model_type][0]
+
+    @property
+    def position_offset(self) -> int:
+        """The row of the position table that a sequence's first token takes."""
+        return 0
+
+    @property
     def max_length(self) -> int:
-        return self.max_position_embeddings
+        return self.max_position_embeddings - self.position_offset
+
+    @property
+    def embedding_width(self) -> int:
+        return self.hidden_size
 
     @property
     def segments(self) -> int:
@@ -60,134 +74,64 @@ class ModelConfig(BaseModel):
         return 1
 
     @property
+    def sees_padding(self) -> bool:
+        """Whether the stock model's outputs change when a sequence is padded."""
+        return False
+
+    @property
     def has_sentence_head(self) -> bool:
-        return self.model_type == "bert"
+        return False
+
+    @property
+    def takes_pairs(self) -> bool:
+        return self.has_sentence_head and self.segments > 1
+
+    @property
+    def feed_forward_columns(self) -> int:
+        """Of all matrices of a feed-forward block, each of which has `hidden_size` rows."""
+        return 2 * self.intermediate_size
+
+    def window(self, depth: int) -> int | None:
+        """How far to each side a token sees in this layer. None is everywhere."""
+        return None
+
+    def stock_class(self, task: str = "") -> str:
+        """The name of the `transformers` class for a task, such as "ForTokenClassification" or "Model".
+
+        The default is the one with all pretraining heads.
+        """
+        return self.types[self.model_type][1] + (task or "ForPreTraining" * self.has_sentence_head or "ForMaskedLM")
+
+    def stock_name(self, name: str) -> str:
+        """What `transformers` calls the weight that has this name here."""
+        return name
+
+    def stock_values(self) -> dict[str, Any]:
+        """The entries of config.json."""
+        return self.model_dump(exclude_none=True)
+
+    def known_entries(self) -> set[str]:
+        """The names in a config.json that have an effect."""
+        return {*type(self).model_fields, *self.stock_values()}
 
     def with_dropout(self, rate: float | None) -> Self:
         if rate is None:
             return self
-        return self.model_copy(update={name: rate for name in type(self).model_fields if "dropout" in name})
+        rates = [name for name, value in self if "dropout" in name and type(value) in (float, int)]
+        return self.model_copy(update=dict.fromkeys(rates, rate))
 
-    def with_tokens(self, pad_id: int, cls_id: int, sep_id: int) -> Self:
-        """For a new model, once its tokenizer is known."""
+    def with_tokens(self, pad_id: int, cls_id: int, sep_id: int, mask_id: int | None = None) -> Self:
+        """For a new tokenizer."""
         return self.model_copy(update={"pad_token_id": pad_id})
 
-    @staticmethod
-    def parse(values: Mapping[str, Any], source: str = "config.json") -> "ModelConfig":
-        if (family := str(values.get("model_type", "bert"))) not in _FAMILIES:
-            raise UserError(f"{source} is a {family} model; pretrain trains {', '.join(_FAMILIES)}")
-        try:
-            return _FAMILIES[family].model_validate(values)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise UserError(": ".join([source, *map(str, problem["loc"]), problem["msg"]])) from None
+    def with_rope_theta(self, global_theta: float | None, local_theta: float | None) -> Self:
+        """None keeps a base as it is."""
+        if global_theta is None and local_theta is None:
+            return self
+        raise UserError(
+            "--global-rope-theta and --local-rope-theta are for ModernBERT on the fast path, not for this "
+            f"{self.title} model: if it has rotary positions, set their base in a --model config.json"
+        )
 
-    @staticmethod
-    def named(name: str) -> "ModelConfig":
-        """A preset, a config.json, or a folder that holds one."""
-        if name in PRESETS:
-            shape = dict(zip(("num_hidden_layers", "hidden_size", "intermediate_size"), PRESETS[name], strict=True))
-            family = "modernbert" if name.startswith("modern-") else "bert"
-            return ModelConfig.parse(shape | {"model_type": family, "num_attention_heads": shape["hidden_size"] // 64})
-        path = Path(name, "config.json") if Path(name).is_dir() else Path(name)
-        if not path.is_file():
-            raise UserError(f"--model {name} is neither a preset ({', '.join(PRESETS)}) nor a config.json")
-        try:
-            values = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise UserError(f"{path} is not JSON: {error}") from None
-        if not isinstance(values, dict):
-            raise UserError(f"{path} must hold one JSON object, as transformers' config.json does")
-        return ModelConfig.parse(values, str(path))
-
-
-class BertConfig(ModelConfig):
-    model_type: Literal["bert", "roberta", "xlm-roberta"] = "bert"
-    vocab_size: PositiveInt = 30522
-    max_position_embeddings: PositiveInt = 512
-    type_vocab_size: PositiveInt = 2
-    hidden_dropout_prob: _Rate = 0.1
-    attention_probs_dropout_prob: _Rate = 0.1
-    layer_norm_eps: PositiveFloat = 1e-12
-    hidden_act: Literal["gelu"] = "gelu"
-    position_embedding_type: Literal["absolute"] = "absolute"
-    is_decoder: Literal[False] = False
-
-    @property
-    def position_offset(self) -> int:
-        """RoBERTa counts positions from just past its padding id."""
-        return 0 if self.model_type == "bert" else self.pad_token_id + 1
-
-    @property
-    def max_length(self) -> int:
-        return self.max_position_embeddings - self.position_offset
-
-    @property
-    def segments(self) -> int:
-        return self.type_vocab_size
-
-
-class ModernBertConfig(ModelConfig):
-    model_type: Literal["modernbert"] = "modernbert"
-    vocab_size: PositiveInt = 50368
-    max_position_embeddings: PositiveInt = 8192
-    cls_token_id: int | None = None
-    sep_token_id: int | None = None
-    local_attention: PositiveInt = 128
-    global_attn_every_n_layers: PositiveInt = 3
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    global_rope_theta: PositiveFloat = 160_000.0
-    local_rope_theta: PositiveFloat = 10_000.0
-    embedding_dropout: _Rate = 0.0
-    attention_dropout: _Rate = 0.0
-    mlp_dropout: _Rate = 0.0
-    classifier_dropout: _Rate = 0.0
-    classifier_pooling: Literal["cls", "mean"] = "mean"
-    norm_eps: PositiveFloat = 1e-5
-    initializer_cutoff_factor: PositiveFloat = 2.0
-    hidden_activation: Literal["gelu"] = "gelu"
-    classifier_activation: Literal["gelu"] = "gelu"
-    attention_bias: Literal[False] = False
-    mlp_bias: Literal[False] = False
-    norm_bias: Literal[False] = False
-    classifier_bias: Literal[False] = False
-    decoder_bias: Literal[True] = True
-    rope_scaling: None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _in_the_older_words(cls, values: Any) -> Any:
-        """`transformers` 5 writes `rope_parameters`. Both it and version 4 read the two thetas."""
-        for kind, name in (("full_attention", "global_rope_theta"), ("sliding_attention", "local_rope_theta")):
-            match values:
-                case {"rope_parameters": {**kinds}} if isinstance(rope := kinds.get(kind), dict):
-                    if rope.get("rope_type", "default") != "default":
-                        raise ValueError(f"rope_parameters: only the default rope_type works, not {rope['rope_type']}")
-                    values = {**values, name: rope["rope_theta"]} if "rope_theta" in rope else values
-        return values
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.hidden_size // self.num_attention_heads % 2:
-            raise ValueError("rotary positions need heads of even width")
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have num_hidden_layers entries")
-        return self
-
-    def window(self, depth: int) -> int | None:
-        """How far to each side a token sees in this layer. None is everywhere."""
-        kinds = self.layer_types
-        is_local = kinds[depth] == "sliding_attention" if kinds else depth % self.global_attn_every_n_layers
-        return self.local_attention // 2 if is_local else None
-
-    def with_tokens(self, pad_id: int, cls_id: int, sep_id: int) -> Self:
-        ids = {"pad": pad_id, "cls": cls_id, "bos": cls_id, "sep": sep_id, "eos": sep_id}
-        return self.model_copy(update={f"{role}_token_id": id for role, id in ids.items()})
-
-
-_FAMILIES: dict[str, type[ModelConfig]] = {
-    "bert": BertConfig,
-    "roberta": BertConfig,
-    "xlm-roberta": BertConfig,
-    "modernbert": ModernBertConfig,
-}
+    def with_max_length(self, length: int) -> Self:
+        return self.model_copy(update={"max_position_embeddings": length + self.position_offset})

@@ -1,6 +1,6 @@
 """A micro-batch as tensors on the model's device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,9 +14,9 @@ from pretrain.data.batch import Batch
 _BUCKET = 32  # padded attention rounds lengths up to a multiple of this
 
 
-def _send(array: NDArray[Any], device: torch.device) -> Tensor:
+def send(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,21 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Layout:
-    """Which queries see which keys: sequence i has queries[i]:queries[i + 1], and keys likewise."""
+    """Which queries see which keys: sequence i has queries cu_seqlens_q[i]:cu_seqlens_q[i + 1], and keys likewise."""
 
-    queries: NDArray[np.int64]
-    keys: NDArray[np.int64]
+    cu_seqlens_q: NDArray[np.int64]
+    cu_seqlens_k: NDArray[np.int64]
     device: torch.device
 
     @cached_property
     def offsets(self) -> tuple[Tensor, Tensor]:
         """Flash attention takes int32, the CPU kernel int64."""
-        kind = np.int32 if self.device.type == "cuda" else np.int64
-        return _send(self.queries.astype(kind), self.device), _send(self.keys.astype(kind), self.device)
+        kind = np.int64 if self.device.type == "cpu" else np.int32
+        return send(self.cu_seqlens_q.astype(kind), self.device), send(self.cu_seqlens_k.astype(kind), self.device)
 
     @cached_property
     def longest(self) -> tuple[int, int]:
-        return int(np.diff(self.queries).max()), int(np.diff(self.keys).max())
+        return int(np.diff(self.cu_seqlens_q).max()), int(np.diff(self.cu_seqlens_k).max())
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -55,18 +55,18 @@ class Layout:
     @cached_property
     def buckets(self) -> tuple[list[Bucket], Tensor]:
         """The buckets, and where each real query is among all their padded ones."""
-        query_counts, key_counts = np.diff(self.queries), np.diff(self.keys)
+        query_counts, key_counts = np.diff(self.cu_seqlens_q), np.diff(self.cu_seqlens_k)
         sizes = (key_counts - 1) // _BUCKET
-        buckets, places, before = [], np.empty(self.queries[-1], np.int64), 0
+        buckets, places, before = [], np.empty(self.cu_seqlens_q[-1], np.int64), 0
         for size in np.unique(sizes):
             chosen = np.flatnonzero(sizes == size)
-            queries, real_queries = _padded(self.queries[chosen], query_counts[chosen])
-            keys, real_keys = _padded(self.keys[chosen], key_counts[chosen])
+            queries, real_queries = _padded(self.cu_seqlens_q[chosen], query_counts[chosen])
+            keys, real_keys = _padded(self.cu_seqlens_k[chosen], key_counts[chosen])
             places[queries[real_queries]] = before + np.flatnonzero(real_queries)
             before += queries.size
-            mask = None if real_keys.all() else _send(real_keys[:, None, None, :], self.device)
-            buckets.append(Bucket(_send(queries, self.device), _send(keys, self.device), mask))
-        return buckets, _send(places, self.device)
+            mask = None if real_keys.all() else send(real_keys[:, None, None, :], self.device)
+            buckets.append(Bucket(send(queries, self.device), send(keys, self.device), mask))
+        return buckets, send(places, self.device)
 
 
 def _padded(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
@@ -92,28 +92,41 @@ class Inputs(Tokens):
 
     target_rows: Tensor  # [targets], indices into `read`
     first_rows: Tensor  # [sequences], indices into `read`
-    mlm_labels: Tensor  # [targets]
-    nsp_labels: Tensor  # [sequences], or empty
+    labels: Tensor  # [targets]
+    pair_labels: Tensor  # [sequences], or empty
+    noise: Tensor  # [tokens], or empty
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device) -> Self:
         """`batch` must hold a sequence. All shapes are settled on the host, so the device is never waited for."""
-        read = np.union1d(batch.offsets[:-1], batch.mlm_positions)
+        read = np.union1d(batch.offsets[:-1], batch.targets)
         read_offsets = np.searchsorted(read, batch.offsets)
         arrays = [
             batch.input_ids,
             batch.token_type_ids,
             batch.position_ids,
             read,
-            np.searchsorted(read, batch.mlm_positions),
+            np.searchsorted(read, batch.targets),
             read_offsets[:-1],
-            batch.mlm_labels,
-            batch.nsp_labels,
+            batch.labels,
+            batch.pair_labels,
+            batch.noise,
         ]
-        joined = _send(np.concatenate(arrays, dtype=np.int64), device)
-        ids, types, positions, rows, targets, firsts, words, sentences = joined.split([len(a) for a in arrays])
+        joined = send(np.concatenate(arrays, dtype=np.int64), device)
+        ids, types, positions, rows, *rest = joined.split([len(a) for a in arrays])
         layouts = Layout(batch.offsets, batch.offsets, device), Layout(read_offsets, batch.offsets, device)
-        return cls(ids, types, positions, rows, *layouts, targets, firsts, words, sentences)
+        return cls(ids, types, positions, rows, *layouts, *rest)
+
+    @property
+    def targets(self) -> Tensor:
+        """[targets], indices into the tokens."""
+        return self.target_rows if self.read is None else self.read.index_select(0, self.target_rows)
+
+    def at_every_token(self) -> Self:
+        """The same, with every token read."""
+        if self.read is None:
+            return self
+        return replace(self, read=None, target_rows=self.targets, first_rows=self.read.index_select(0, self.first_rows))
 
     def tensors(self) -> list[Tensor]:
         """All that the GPU kernels read."""

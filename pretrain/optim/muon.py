@@ -1,12 +1,15 @@
-"""Muon's update of whole matrices, shared out over the ranks."""
+"""Muon: orthogonal updates of whole matrices, shared out over the ranks."""
 
+import dataclasses
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from pretrain.optim.optimizers import Muon
+from pretrain.optim.adam import Adam
+from pretrain.optim.state import OptimizerState, ParameterGroup, Update
 from pretrain.parallel.buffers import FlatBuffers
 
 _QUINTIC = (3.4445, -4.775, 2.0315)  # Keller Jordan's: five rounds bring singular values above 0.003 into [0.7, 1.2]
@@ -40,62 +43,85 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
-@dataclass
-class _Stack:
-    """Matrices of one shape and with the same settings, as views of the flat buffers."""
+@dataclass(frozen=True, kw_only=True)
+class Muon(Adam):
+    """Nesterov momentum, made orthogonal, for the parameters named in `matrices`; Adam for all others."""
 
-    settings: Muon
-    shape: torch.Size
-    gradients: list[Tensor] = field(default_factory=list)  # the pieces whose momentum this rank keeps
-    momenta: list[Tensor] = field(default_factory=list)
-    directions: list[Tensor] = field(default_factory=list)  # the whole matrices that this rank updates
-    weights: list[Tensor] = field(default_factory=list)
+    matrices: frozenset[str]  # usually `hidden_matrices(model)`
+    momentum: float = 0.95
+    update_size: float = 0.3  # the root mean square of an orthogonal update, in learning rates
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (0 <= self.momentum < 1 and 0 < self.update_size < math.inf):
+            raise ValueError("momentum must be in [0, 1), and update_size must be positive")
 
-class MatrixUpdater:
-    """A rank updates only the matrices that reach into its parts of the buckets, and fetches the other parts.
+    def for_parameter(self, name: str, parameter: Tensor) -> Self:
+        """Among the parameter groups, those that are left to Adam have no `matrices`."""
+        settings = super().for_parameter(name, parameter)
+        return settings if name in self.matrices else dataclasses.replace(settings, matrices=frozenset())
 
-    So ranks share the work, and cannot drift apart by rounding differently.
-    """
-
-    def __init__(self, optimizer: Muon, buffers: FlatBuffers, momentum: Tensor) -> None:
-        matrices = {name: each for name, each in buffers.parameters.items() if each.ndim == 2}
-        if wrong := optimizer.matrices - matrices.keys():
+    def new_state(self, buffers: FlatBuffers) -> OptimizerState:
+        if wrong := self.matrices - {name for name, each in buffers.parameters.items() if each.ndim == 2}:
             raise ValueError(f"Muon's matrices name no trainable matrix: {', '.join(sorted(wrong))}")
-        self._buffers = buffers
-        self._stacks: list[_Stack] = []
-        for name in filter(optimizer.matrices.__contains__, matrices):
-            settings, shape, span = (
-                optimizer.for_parameter(name, matrices[name]),
-                matrices[name].shape,
-                buffers.spans[name],
-            )
-            stack = next(
-                (each for each in self._stacks[::-1] if (each.settings, each.shape) == (settings, shape)), None
-            )
-            if stack is None or len(stack.weights) * shape.numel() >= _STACK:
-                self._stacks.append(stack := _Stack(settings, shape))
-            stack.gradients += [buffers.gradients[piece.span] for piece in buffers.pieces if piece.name == name]
-            stack.momenta += [momentum[piece.state] for piece in buffers.pieces if piece.name == name]
-            if any(part.start < span.stop and span.start < part.stop for part in buffers.parts):
-                stack.directions.append(buffers.gradients[span].view(shape))
-                stack.weights.append(buffers.values[span].view(shape))
+        state = super().new_state(buffers)
+        groups = [group for group in state.groups if group.settings.matrices]
+        if state.kernels is not None and state.kernels.own_products:
+            state.scratch["tables"] = [(group.settings, _table(group, buffers)) for group in groups]
+        else:
+            state.scratch["stacks"] = [(group.settings, stack) for group in groups for stack in _stacks(group, buffers)]
+        return state
 
-    def apply(self, learning_rate: float, divisor: float, norm: float) -> None:
-        """Collective. Leaves the gradients overwritten; sharded weights are still to be shared."""
-        buffers = self._buffers
-        for stack in self._stacks:
-            if stack.gradients:
-                torch._foreach_mul_(stack.gradients, stack.settings.gain(divisor, norm))
-                torch._foreach_lerp_(stack.momenta, stack.gradients, 1 - stack.settings.momentum)
-                torch._foreach_lerp_(stack.gradients, stack.momenta, stack.settings.momentum)
+    def step(self, state: OptimizerState, update: Update) -> None:
+        """A rank updates only the matrices that reach into its parts of the buckets, and fetches the other parts.
+
+        So ranks share the work, and cannot drift apart by rounding differently.
+        """
+        buffers = state.buffers
+        for group in filter(lambda group: group.pieces, state.groups):
+            settings, gradients = group.settings, group.of_flat(buffers.gradients)
+            if not settings.matrices:
+                settings.step_group(state, group, update)
+                continue
+            torch._foreach_mul_(gradients, settings.gain(update))
+            torch._foreach_lerp_(momenta := group.of_state(state.moments[0]), gradients, 1 - settings.momentum)
+            torch._foreach_lerp_(gradients, momenta, settings.momentum)
         for bucket in buffers.buckets if buffers.sharded else ():
             buffers.transport.all_gather(buffers.gradients[bucket])
-        for stack in self._stacks:
-            if stack.weights:
-                updates = orthogonalise(torch.stack(stack.directions)).contiguous().float().unbind()
-                size = stack.settings.update_size * math.sqrt(max(stack.shape))
-                torch._foreach_mul_(stack.weights, 1 - learning_rate * stack.settings.weight_decay)
-                torch._foreach_add_(stack.weights, updates, alpha=-learning_rate * size)
+        for settings, table in state.scratch.get("tables", ()):
+            assert state.kernels is not None
+            keep, rate = 1 - update.learning_rate * settings.weight_decay, update.learning_rate * settings.update_size
+            numbers = *_QUINTIC, _ROUNDS, float(keep), float(rate)
+            state.kernels.call("muon", buffers.values, buffers.gradients, table, len(table), *numbers)
+        for settings, weights in state.scratch.get("stacks", ()):
+            updates = orthogonalise(torch.stack([each.grad for each in weights])).contiguous().float().unbind()
+            size = settings.update_size * math.sqrt(max(weights[0].shape))
+            torch._foreach_mul_(weights, 1 - update.learning_rate * settings.weight_decay)
+            torch._foreach_add_(weights, updates, alpha=-update.learning_rate * size)
         for bucket in () if buffers.sharded else buffers.buckets:
             buffers.transport.all_gather(buffers.values[bucket])
+        for group in filter(lambda group: group.pieces and group.settings.matrices, state.groups):
+            torch._foreach_zero_(group.of_flat(buffers.gradients))
+
+
+def _own_names(group: ParameterGroup, buffers: FlatBuffers) -> list[str]:
+    """Of the matrices that this rank updates."""
+    spans = ((name, buffers.spans[name]) for name in group.names)
+    return [name for name, span in spans if any(p.start < span.stop and span.start < p.stop for p in buffers.parts)]
+
+
+def _table(group: ParameterGroup, buffers: FlatBuffers) -> Tensor:
+    """For the CPU kernel: each matrix's start, rows and columns. The largest come first, so threads end together."""
+    rows = [(buffers.spans[name].start, *buffers.parameters[name].shape) for name in _own_names(group, buffers)]
+    return torch.tensor(sorted(rows, key=lambda row: -row[1] * row[2]), dtype=torch.int64)
+
+
+def _stacks(group: ParameterGroup, buffers: FlatBuffers) -> list[list[Tensor]]:
+    """For torch: the matrices in lists of one shape."""
+    stacks: list[list[Tensor]] = []
+    for weight in (buffers.parameters[name] for name in _own_names(group, buffers)):
+        stack = next((each for each in stacks[::-1] if each[0].shape == weight.shape), None)
+        if stack is None or len(stack) * weight.numel() >= _STACK:
+            stacks.append(stack := [])
+        stack.append(weight)
+    return stacks

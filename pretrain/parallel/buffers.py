@@ -86,8 +86,8 @@ class FlatBuffers:
                 whole[bucket].copy_(joined)
 
     def scatter_state(self, tensors: Mapping[str, Tensor], state: Tensor) -> None:
-        """Take this rank's pieces of whole tensors."""
-        for piece in self.pieces:
+        """Take this rank's pieces of whole tensors. A parameter that was frozen until now has none."""
+        for piece in filter(lambda piece: piece.name in tensors, self.pieces):
             start = piece.span.start - self.spans[piece.name].start
             state[piece.state].copy_(tensors[piece.name].flatten()[start : start + piece.span.stop - piece.span.start])
 

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import psutil
 from numpy.typing import NDArray
 
 from pretrain.errors import UserError
+from pretrain.parallel.launcher import say
 
 if TYPE_CHECKING:
     import torch
@@ -37,6 +39,11 @@ class Group:
         self.collectives = 0  # how many this rank has entered: the rank that stalls a job has the fewest
         self.waiting = False
         self.seconds_waited = 0.0
+        self.stall_timeout = 600.0
+        self.gpu_is_done: Callable[[], bool] = lambda: True  # with its own part of the last step
+        self.command_started: float | None = None  # on the monotonic clock, where the process is one command
+        self.ranks_on_gpu = 1  # that share this rank's
+        self._transports: dict[str, Transport] = {}
         self.crowded = True  # more ranks than cores, so a rank that waits must give its core away
 
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
@@ -90,6 +97,12 @@ class Group:
             raise UserError(outcomes[failed[0]]["error"] + where)
         return [outcome["result"] for outcome in outcomes]
 
+    def build(self, make: Callable[[], T]) -> T:
+        """Each rank makes its own object. Bad input on one rank is raised on all."""
+        made: list[T] = []
+        self.each(lambda: made.append(make()))
+        return made[0]
+
     def on_root(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone and share its result or its error."""
         return cast(T, self.each(work if self.rank == 0 else lambda: None)[0])
@@ -105,11 +118,61 @@ class Group:
             self.waiting = False
             self.seconds_waited += time.perf_counter() - started
 
-    def transport(self, device: "torch.device") -> "Transport":
-        """The carrier of large tensors that live on `device`."""
-        from pretrain.parallel.transport import Transport
+    @contextmanager
+    def deadline(self, seconds: float, message: str, code: int = 1) -> Iterator[None]:
+        """Not collective. Ends the job if the block hangs, even inside a library where no signal handler can run."""
+        passed = threading.Event()
 
-        return Transport()
+        def watch() -> None:
+            # Ticks, not a clock, so that a suspended job is not taken for hung. Rank 0 gets to speak first.
+            if not any(passed.wait(0.1) for _ in range(round(10 * seconds) + 30 * bool(self.rank))):
+                say(f"pretrain: {message}")
+                self.abort(code)
+
+        thread = threading.Thread(target=watch, name="deadline", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            passed.set()
+            thread.join()
+
+    @contextmanager
+    def first_exchange(self, what: str) -> Iterator[None]:
+        """For collectives at start-up. All ranks enter together, so a long wait inside can only be a hang."""
+        self.barrier()
+        message = (
+            f"error: {what} has not finished in {self.stall_timeout:g} s (--stall-timeout), though every rank has "
+            "entered it: the ranks cannot reach each other. Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an "
+            "interface that joins all nodes; NCCL_DEBUG=INFO shows the one in use"
+        )
+        with self.deadline(self.stall_timeout, message):
+            yield
+
+    def transport(self, device: "torch.device") -> "Transport":
+        """The carrier of large tensors that live on `device`. NCCL connects at its first collective, so one is run."""
+        import torch
+
+        if device.type not in self._transports:
+            with self.first_exchange(f"the first collective between the {'GPU' if device.type == 'cuda' else 'rank'}s"):
+                transport, probe = self._connect(device), torch.zeros(self.size, device=device)
+                transport.all_reduce(probe)()
+                probe.tolist()
+            self._transports[device.type] = transport
+        return self._transports[device.type]
+
+    def broadcast_weights(self, tensors: Sequence["torch.Tensor"]) -> None:
+        """Give every rank the values of rank 0's contiguous tensors."""
+        transport = self.transport(tensors[0].device)
+        with self.first_exchange(f"the first broadcast of the weights over {transport.name}"):
+            for tensor in tensors:
+                transport.broadcast(tensor.detach().view(-1))
+            tensors[-1].flatten()[:1].tolist()  # waits for a GPU
+
+    def name(self, ranks: Sequence[int]) -> str:
+        """Not collective. Such as "rank 3 on node-1"."""
+        named = ", ".join(f"rank {rank} on {self.hosts[rank]}" for rank in ranks[:8])
+        return named + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
 
     def all_fail_within(self, seconds: float) -> bool:
         """After an error: did every rank meet one too? Not collective, as the others may be anywhere."""
@@ -121,6 +184,11 @@ class Group:
 
     def close(self) -> None:
         """Leave the job together."""
+
+    def _connect(self, device: "torch.device") -> "Transport":
+        from pretrain.parallel.transport import Transport
+
+        return Transport()
 
     def _gather(self, message: bytes) -> list[bytes]:
         return [message]

@@ -1,5 +1,6 @@
 """What started this process, read from the environment alone."""
 
+import ctypes.util
 import os
 import sys
 import time
@@ -67,6 +68,22 @@ def _site_mpich(env: Mapping[str, str]) -> str | None:
     """A loaded module's MPICH, MVAPICH or Intel MPI, which knows the site's network. The wheel would shadow it."""
     folders = filter(None, env.get("LD_LIBRARY_PATH", "").split(os.pathsep))
     return next((str(path) for folder in folders if os.path.exists(path := Path(folder, "libmpi.so.12"))), None)
+
+
+def would_shadow_nccl_plugin(found: Launcher, env: Mapping[str, str] = os.environ) -> bool:
+    """Whether loading MPI could take the fast network from NCCL.
+
+    pip's MPICH brings its own libfabric.so.1 and libucp.so.0. Once they are loaded, NCCL's plugin for EFA, Slingshot
+    or UCX gets those in place of the site's, finds no device, and NCCL falls back to TCP.
+    """
+    if found.control != "mpi" or found.single_node or found.libmpi or "MPI4PY_LIBMPI" in env:
+        return False
+    if plugin := env.get("NCCL_NET_PLUGIN"):
+        return plugin != "none"
+    folders = filter(None, env.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    return any(os.path.exists(Path(each, "libnccl-net.so")) for each in folders) or bool(
+        ctypes.util.find_library("nccl-net")
+    )
 
 
 def keep_torch_to_loopback() -> None:

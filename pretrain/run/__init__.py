@@ -1,1 +1,1 @@
-"""A training run: the loop, its checkpoints, signals and logs."""
+"""A training run: its plan, state and loop, with the checkpoints, logging and supervision around them."""

@@ -1,16 +1,19 @@
 """What is where in a run's folder."""
 
+import contextlib
 import json
 import os
+import threading
 import time
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pretrain.errors import UserError
 from pretrain.files import write_json
 
 VERSION = 1
 State = Literal["running", "finished", "stopped", "interrupted", "failed"]
+_WRITING_STATUS = threading.Lock()  # the thread that saves checkpoints writes it too
 
 
 class RunFolder:
@@ -23,6 +26,10 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.lock = path / "lock"
+        self.ranks = path / "ranks.json"
+        self.health = path / "health.json"
+        self.trackers = path / "trackers.json"
+        self.stall = path / "stall"
 
     def read_status(self) -> dict[str, Any] | None:
         """None where no run has started."""
@@ -30,31 +37,66 @@ class RunFolder:
             return None
         try:
             status: dict[str, Any] = json.loads(self.status.read_bytes())
-            version, _ = int(status["version"]), status["state"]
-        except (ValueError, TypeError, KeyError):
-            raise UserError(f"{self.status} is not a run's status: delete it, or name another folder") from None
-        if version > VERSION:
-            raise UserError(f"{self.path} was written by a newer release of pretrain")
-        return status
+            if int(status["version"]) > VERSION:
+                raise UserError(f"{self.path} was written by a newer release of pretrain")
+            if status["state"] in get_args(State):
+                return status
+        except (ValueError, TypeError, KeyError, RecursionError):
+            pass
+        raise UserError(f"{self.status} is not a run's status: delete it, or name another folder")
 
     def write_status(self, state: State, step: int, max_steps: int, **details: Any) -> None:
         time_now = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-        status = {"version": VERSION, "state": state, "step": step, "max_steps": max_steps, "time": time_now}
-        write_json(self.status, status | {"slurm_job": os.environ.get("SLURM_JOB_ID")} | details)
+        status: dict[str, Any] = {
+            "version": VERSION,
+            "state": state,
+            "step": step,
+            "max_steps": max_steps,
+            "time": time_now,
+        }
+        with _WRITING_STATUS:
+            status |= {"slurm_job": os.environ.get("SLURM_JOB_ID"), "has_saved": self._has_saved()}
+            write_json(self.status, status | details)
+
+    def note_saved(self) -> None:
+        """So that a purged run is not taken for one that never got as far as a checkpoint."""
+        with _WRITING_STATUS, contextlib.suppress(OSError, UserError):
+            if (status := self.read_status()) and not status.get("has_saved"):
+                write_json(self.status, status | {"has_saved": True})
 
     def refuse_to_overwrite(self) -> None:
         """Called when there is no checkpoint to resume, so training would start from nothing."""
         if self.model.exists():
             raise UserError(f"{self.path} already holds a model but no checkpoint: choose another --output-dir")
-        for path in (self.config, self.metrics, self.tensorboard, self.checkpoints):
-            if path.exists() and self.read_status() is None:
-                raise UserError(f"a run would overwrite {path}, which no run wrote: choose another --output-dir")
+        if self._has_saved():
+            raise UserError(
+                f"the run in {self.path} has saved checkpoints, but {self.checkpoints} holds none now: "
+                "restore one or, to start again, choose another --output-dir"
+            )
+        ours = (self.config, self.metrics, self.tensorboard, self.ranks, self.health, self.trackers, self.stall)
+        # An empty checkpoints/ may be a link that puts them on another disk.
+        taken = [path for path in ours if os.path.lexists(path)] + [self.checkpoints] * _holds_anything(
+            self.checkpoints
+        )
+        if taken and self.read_status() is None:
+            raise UserError(f"a run would overwrite {taken[0]}, which no run wrote: choose another --output-dir")
 
-    def set_aside(self, paths: list[Path], label: str) -> Path:
-        """Move things out of a run's way without losing them. Returns the new folder that holds them."""
+    def new_place_aside(self, label: str) -> Path:
         names = (f"{label}-{number}" if number > 1 else label for number in range(1, 10**6))
         place = next(path for name in names if not (path := self.path / "set-aside" / name).exists())
         place.mkdir(parents=True)
-        for path in paths:
-            path.rename(place / path.name)
         return place
+
+    def _has_saved(self) -> bool:
+        if (status := self.read_status()) is None:
+            return False
+        if "has_saved" in status:
+            return bool(status["has_saved"])
+        # The first release did not say. It saved whenever it stopped, and made checkpoints/ at its first save.
+        was_saving = any(self.checkpoints.glob(".step-*.tmp"))
+        has_left = status["state"] in ("finished", "stopped", "interrupted") and bool(status.get("step"))
+        return has_left or (self.checkpoints.is_dir() and not was_saving)
+
+
+def _holds_anything(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)

@@ -1,169 +1,118 @@
-"""From settings to a model, its data and a trainer that are ready to step."""
+"""A run that is ready to step, and what each of its steps gets."""
 
-import os
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-import torch
-
-from pretrain import optim
-from pretrain.config.settings import Settings
+from pretrain.config.settings import ROTARY, Plan
 from pretrain.data import Batch, TrainingData
-from pretrain.errors import UserError
-from pretrain.model import Encoder, ModelConfig, build_model, shared_ops
+from pretrain.data.sampling.masking import Drawn
+from pretrain.data.sampling.order import micro_batches_of
+from pretrain.model import Encoder
+from pretrain.objectives import Objective
+from pretrain.objectives.objective import Weighted
 from pretrain.parallel import Group
-from pretrain.parallel.devices import take_device
-from pretrain.run import defaults, origin, resume
-from pretrain.run.checkpoint import Checkpoint
-from pretrain.trainer import StepResult, Trainer
-from pretrain.trainer.engine import Engine
-from pretrain.trainer.masked_lm import MaskedLMEngine, weigh
-from pretrain.trainer.precision import DTYPES
-from pretrain.trainer.replay import ReplayEngine
+from pretrain.run.plan.micro_batches import micro_batch_count
+from pretrain.run.plan.phase_data import Blend, mixtures
+from pretrain.run.plan.timeline import Phase, Timeline
+from pretrain.run.state import RunState
+from pretrain.run.trainer_setup import optimizer_of
+from pretrain.tasks.read.minimal_pairs import Pairs
+from pretrain.trainer import Trainer
 
 
-@dataclass(frozen=True)
+class Pacer:
+    """May change a run's length as it goes. This one never does."""
+
+    def is_due(self) -> bool:
+        """Not collective."""
+        return False
+
+    def look(self) -> None:
+        """Collective, when it is due on any rank."""
+
+
+@dataclass
 class Job:
-    settings: Settings  # resolved
+    timeline: Timeline
+    state: RunState  # the loop keeps it current
     group: Group
-    data: TrainingData
-    model: Encoder
-    engine: MaskedLMEngine  # evaluates, whichever engine trains
+    data: TrainingData  # the first phase's, with the evaluation sets
+    blends: Sequence[Blend]  # for each phase, as are the next
+    micro_batch_limits: Sequence[int]
+    objective: Objective
     trainer: Trainer
-    micro_batches: int
     data_seconds: float  # spent opening the data, tokenizing included
+    pairs: Pairs | None = None  # of --eval-pairs
+    pacer: Pacer = field(default_factory=Pacer)
+
+    def __post_init__(self) -> None:
+        self._orders = mixtures(self.timeline, self.blends, self.data)
+        self.phase = self.timeline.phases[0]
+        self.begin(self.trainer.steps)
 
     @property
-    def max_steps(self) -> int:
-        assert self.settings.max_steps is not None
-        return self.settings.max_steps
+    def plan(self) -> Plan:
+        return self.timeline.plan
+
+    @property
+    def model(self) -> Encoder:
+        return self.objective.model
+
+    @property
+    def micro_batches(self) -> int:
+        """Of this phase's largest step."""
+        return self._micro_batches(self.phase, self.largest_batch)
+
+    @property
+    def largest_batch(self) -> int:
+        return max(self.phase.ramp.initial, self.phase.ramp.final)
 
     @property
     def micro_batch_size(self) -> int:
-        return -(-self.settings.global_batch_size // (self.group.size * self.micro_batches))
+        return -(-self.largest_batch // (self.group.size * self.micro_batches))
 
-    def batches(self, step: int) -> list[Batch]:
-        """This rank's micro-batches of a step, counted from 0."""
-        return self.data.batches(
-            step, self.settings.global_batch_size, self.group.rank, self.group.size, self.micro_batches
-        )
+    @property
+    def eval_batch_size(self) -> int:
+        """Evaluation keeps the first phase's length, so that its losses can be compared."""
+        tokens = max(self.micro_batch_size * self.phase.settings.max_seq_length, 1024)
+        return max(1, tokens // self.timeline.phases[0].settings.max_seq_length)
 
-    def step(self, batches: list[Batch], progress: Callable[[], None] = lambda: None) -> StepResult:
-        """Collective."""
-        try:
-            for number, batch in enumerate(weigh(batches, self.group), 1):
-                self.trainer.accumulate(batch, last=number == len(batches))
-                progress()
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                f"the GPU has no room for micro-batches of {self.micro_batch_size} samples: lower --micro-batch-size, "
-                "or add --activation-checkpointing, --zero or --no-cuda-graphs"
-            ) from error
-        return self.trainer.update()
+    def begin(self, step: int) -> range:
+        """Collective. Sets the trainer up for the phase that follows `step` steps. Returns the steps left in it."""
+        trainer, state, before, self.phase = self.trainer, self.state, self.phase, self.timeline.phase(step)
+        if self.phase.index != before.index:
+            trainer.engine.reset()
+            trainer.change_optimizer(optimizer_of(self.phase.settings, self.objective))
+            if any(each.stated.intersection(ROTARY) for each in self.timeline.phases):
+                own = self.phase.settings  # the identity has the model as it began
+                self.model.set_rope_theta(*(getattr(own, name) or state.identity.model[name] for name in ROTARY))
+        first, rate = self.timeline.schedule(step)
+        if first == trainer.steps:
+            state.schedule_origin = trainer.updates
+        trainer.schedule = lambda updates: rate(updates - state.schedule_origin)
+        return range(step, min([self.phase.end, *(each for each in self.timeline.revisions if each > step)]))
 
+    def batches(self, step: int, samples: int | None = None, micro_batches: int | None = None) -> list[Batch]:
+        """This rank's micro-batches of a step, counted from 0. A rehearsal asks for smaller steps than the plan's."""
+        phase, rate = self.timeline.phase(step), self.timeline.mask_rate(step)
+        (first, count), whole_words = phase.samples(step), phase.settings.whole_word_masking
+        split = self.group.rank, self.group.size, micro_batches or self._micro_batches(phase, count)
 
-def identity(config: ModelConfig, data: TrainingData) -> dict[str, Any]:
-    return {
-        "tokenizer": data.tokenizer.fingerprint,
-        "data": data.fingerprint,
-        "eval_data": [each.fingerprints for each in data.eval_sets.values()],
-        "model": config.model_dump(),
-    }
+        def corrupt(drawn: Drawn) -> Batch:
+            return self.objective.corrupt(replace(drawn, mask_rate=rate, whole_words=whole_words))
 
+        return micro_batches_of(self._orders[phase.index], first, samples or count, *split, corrupt)
 
-def build_job(settings: Settings, group: Group, checkpoint: Checkpoint | None = None) -> Job:
-    """Collective. Writes to the cache only. With a checkpoint, refuses settings that would not continue it."""
-    device = take_device(settings.device, group)
-    if settings.deterministic and device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+    def weigh(self, batches: list[Batch]) -> list[Weighted | None]:
+        """Collective. What the trainer's next step takes."""
+        weighted, terms = self.objective.weigh(batches, self.group)
+        self.trainer.scale_for(terms)
+        return weighted
 
-    source = None
-    if checkpoint and settings.init_from:  # a resumed run no longer needs what it began from
-        source = str(checkpoint.path)
-    elif name := settings.init_from:
-        source = group.on_root(lambda: origin.weights_source(name))
-    config = ModelConfig.parse(
-        group.on_root(lambda: origin.model_config(settings, source).model_dump(exclude_unset=True))
-    )
-    settings = settings.model_copy(update={"objective": origin.objective_for(config, settings)})
-    if checkpoint:
-        resume.check_settings(checkpoint, settings)
-        settings = settings.model_copy(update={"init_from": checkpoint.record["settings"]["init_from"]})
+    def adopt(self, plan: Plan) -> None:
+        """The same run with other lengths."""
+        self.timeline, self.state.settings = Timeline(plan), plan
+        self._orders = mixtures(self.timeline, self.blends, self.data)
 
-    started = time.perf_counter()
-    config, data, new_words = origin.data_for(config, settings, source, group, resuming=checkpoint is not None)
-    data_seconds = time.perf_counter() - started
-    warmup_basis = checkpoint.record["warmup_basis"] if checkpoint else None
-    settings = defaults.resolve(settings, config, data.samples_per_epoch, warmup_basis)
-    if checkpoint:
-        resume.check_contents(checkpoint, settings, identity(config, data))
-
-    model = build_model(config)
-    if checkpoint is None:  # the trainer gives the other ranks rank 0's weights
-        group.on_root(lambda: origin.start(model, settings, data, source, new_words))
-    model.to(device)
-    if settings.objective == "mlm":
-        model.freeze_sentence_head()
-    model.activation_checkpointing = settings.activation_checkpointing
-
-    assert settings.precision is not None
-    dtype = DTYPES[settings.precision]
-    if dtype == torch.bfloat16 and device.type == "cuda" and not torch.cuda.is_bf16_supported(False):
-        raise UserError(f"the {torch.cuda.get_device_name(device)} has no bf16: use --precision fp16")
-    ops = shared_ops(config, device, dtype, group, compile=settings.compile)
-    engine = MaskedLMEngine(model, settings.precision, ops)
-    trainer = _trainer(model, engine, settings, group)
-    if checkpoint:
-        state = checkpoint.trainer_state(config)
-        if checkpoint.record["settings"]["precision"] != settings.precision:
-            state["loss_scaler"] = trainer.loss_scaler.state_dict()
-        trainer.load_state_dict(state)
-    micro_batches = defaults.micro_batches(settings, config, device, group)
-    return Job(settings, group, data, model, engine, trainer, micro_batches, data_seconds)
-
-
-def _trainer(model: Encoder, engine: MaskedLMEngine, settings: Settings, group: Group) -> Trainer:
-    assert settings.learning_rate is not None and settings.warmup_steps is not None
-    assert settings.max_steps is not None and settings.precision is not None
-    chosen: Engine = engine
-    if settings.engine == "onnxruntime":
-        from pretrain.trainer.onnx_bert import onnx_engine
-
-        chosen = onnx_engine(model, settings.precision)
-    elif engine.ops.replayable and settings.cuda_graphs and not settings.activation_checkpointing:
-        chosen = ReplayEngine(engine)
-    kinds: dict[str, Callable[..., optim.Adam | optim.Lamb]] = {
-        "adam": optim.Adam,
-        "lamb": optim.Lamb,
-        "muon": partial(optim.Muon, matrices=optim.hidden_matrices(model)),
-    }
-    optimizer = kinds[settings.optimizer](
-        settings.learning_rate,
-        betas=(settings.beta1, settings.beta2),
-        epsilon=settings.epsilon,
-        weight_decay=settings.weight_decay,
-        bias_correction=settings.bias_correction,
-        max_grad_norm=settings.max_grad_norm or None,
-    )
-    schedule = optim.WarmupSchedule(
-        settings.lr_schedule, settings.learning_rate, settings.max_steps, settings.warmup_steps, power=settings.lr_power
-    )
-    on_gpu = engine.device.type == "cuda"
-    return Trainer(
-        model,
-        chosen,
-        optimizer,
-        schedule=schedule,
-        precision=settings.precision,
-        loss_scaler=optim.DynamicLossScaler(settings.loss_scale) if settings.precision == "fp16" else None,
-        reduction="sum",
-        allreduce_post_accumulation=settings.allreduce_post_accumulation,
-        allreduce_16_bit=on_gpu if settings.allreduce_16_bit is None else settings.allreduce_16_bit,
-        zero=settings.zero,
-        seed=settings.seed,
-        group=group,
-    )
+    def _micro_batches(self, phase: Phase, samples: int) -> int:
+        return micro_batch_count(phase.settings, samples, self.micro_batch_limits[phase.index], self.group)

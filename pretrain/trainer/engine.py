@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,13 +24,25 @@ class Engine(ABC):
         trainer has seeded.
         """
 
+    def reset(self) -> None:
+        """The model's configuration has changed, so whatever was recorded of it is stale."""
+        return
+
+    def updating(self) -> AbstractContextManager[None]:
+        """Surrounds each update, for weights that the optimizer must see in another form than the passes do."""
+        return nullcontext()
+
     def watch(self, parameters: Mapping[str, nn.Parameter], on_gradient: Callable[[str], None]) -> None:
-        """From now on, call `on_gradient` with a parameter's name as soon as `backward` has added its gradient."""
+        """From now on, call `on_gradient` with a parameter's name as soon as `backward` has added its gradient.
+
+        That may send the gradient to the other ranks, so nothing may add to it afterwards. The fused operations write
+        `.grad` themselves; model/ops/reference.py says how they keep to this.
+        """
         for name, parameter in parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(lambda name, _: on_gradient(name), name))
 
 
-class AutogradEngine(Engine):
+class LossFunctionEngine(Engine):
     """Any module and loss function, through torch's autograd."""
 
     def __init__(self, model: nn.Module, loss_fn: LossFunction, precision: Precision) -> None:

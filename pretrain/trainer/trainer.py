@@ -12,15 +12,16 @@ from torch import nn
 
 from pretrain.errors import DivergedError
 from pretrain.optim import Adam, DynamicLossScaler, LossScaler
-from pretrain.optim.optimizers import Optimizer
-from pretrain.optim.update import Updater, squared_norms
+from pretrain.optim.optimizer import Optimizer
+from pretrain.optim.state import Update, squared_norms
 from pretrain.parallel import Group, connect
 from pretrain.parallel.buffers import FlatBuffers
 from pretrain.parallel.reducer import Reducer
-from pretrain.trainer.engine import AutogradEngine, Engine, LossFunction
+from pretrain.trainer.engine import Engine, LossFunction, LossFunctionEngine
 from pretrain.trainer.precision import DTYPES, Precision
 
 STATE_VERSION = 1
+_TERMS_AT_PLAIN_SCALE = 4096  # up to twice as many, such as 256 x 128 has masks, lose 0.1% at scale 65,536
 
 
 @dataclass(frozen=True)
@@ -81,23 +82,23 @@ class Trainer:
         self.group = group or connect()
         self.rank, self.size = self.group.rank, self.group.size
         self.seed = seed
+        self.after_micro_batch: Callable[[], None] = lambda: None
+        self._precision = precision
         self.buffers = FlatBuffers(trainable, self.group, zero)
-        self.updater = Updater(self.optimizer, self.buffers)
-        self._engine = loss_fn if isinstance(loss_fn, Engine) else AutogradEngine(model, loss_fn, precision)
+        self.optimizer_state = self.optimizer.new_state(self.buffers)
+        self.engine = loss_fn if isinstance(loss_fn, Engine) else LossFunctionEngine(model, loss_fn, precision)
         self._reducer = Reducer(self.buffers, DTYPES[precision] if allreduce_16_bit else torch.float32)
         if self.buffers.transport.overlaps:
-            self._engine.watch(trainable, self._reducer.on_gradient)
+            self.engine.watch(trainable, self._reducer.on_gradient)
         self._mean = reduction == "mean"
         self._reduce_every_micro_batch = not allreduce_post_accumulation
         self._max_skipped_steps = max_skipped_steps
         self._skipped_in_a_row = 0
-        self._losses = self.buffers.values.new_zeros(self._engine.parts, dtype=torch.float64)
+        self._losses = self.buffers.values.new_zeros(self.engine.parts, dtype=torch.float64)
         self._start_step()
-        for bucket in self.buffers.buckets:
-            self.buffers.transport.broadcast(self.buffers.values[bucket])
-        for tensor in (*(p for p in model.parameters() if not p.requires_grad), *model.buffers()):
-            if self.size > 1 and tensor.is_contiguous() and tensor.device == self.buffers.values.device:
-                self.buffers.transport.broadcast(tensor.detach().view(-1))
+        values, fixed = self.buffers.values, (*(p for p in model.parameters() if not p.requires_grad), *model.buffers())
+        others = [each for each in fixed if self.size > 1 and each.is_contiguous() and each.device == values.device]
+        self.group.broadcast_weights([*others, *(values[bucket] for bucket in self.buffers.buckets)])
 
     def _start_step(self) -> None:
         self._losses.zero_()
@@ -105,6 +106,29 @@ class Trainer:
         self._own_scale = True
         self._micro_batches = self._filled = 0
         self._reducing = False
+        self._reducer.wire_divisor = 1.0
+
+    def change_optimizer(self, optimizer: Optimizer) -> None:
+        """Collective. Other settings for the same kind of optimizer, which keeps its moments."""
+        moments, self.optimizer = self.optimizer_state.moments, optimizer
+        self.optimizer_state = optimizer.new_state(self.buffers)
+        self.optimizer_state.moments = moments
+
+    def discard(self) -> None:
+        """Collective. Forget the micro-batches since the last update."""
+        if self._reducing:
+            self._reducer.finish()
+        self.buffers.gradients.zero_()
+        self._start_step()
+
+    def scale_for(self, terms: float) -> None:
+        """Call it before a step whose loss is a mean over very many terms, such as a large batch's masked tokens.
+
+        Each term's gradient would underflow in fp16, so the backward passes run at a scale that is higher by a power
+        of two. Their sum would then overflow a 16-bit wire, so that factor is taken out again before it is sent.
+        """
+        if self._precision == "fp16":
+            self._reducer.wire_divisor = float(1 << max(0, int(terms // _TERMS_AT_PLAIN_SCALE).bit_length() - 1))
 
     def step(
         self, micro_batches: Sequence[Any], *, learning_rate: float | None = None, loss_scale: float | None = None
@@ -115,6 +139,7 @@ class Trainer:
         """
         for number, batch in enumerate(micro_batches, 1):
             self.accumulate(batch, last=number == len(micro_batches), loss_scale=loss_scale)
+            self.after_micro_batch()
         return self.update(learning_rate=learning_rate)
 
     def accumulate(self, batch: Any, *, last: bool = False, loss_scale: float | None = None) -> None:
@@ -137,7 +162,7 @@ class Trainer:
             self._reducer.begin()
         if batch is not None:
             with self._seeded():
-                self._losses += self._engine.backward(batch, scale)
+                self._losses += self.engine.backward(batch, scale * self._reducer.wire_divisor)
             self._filled += 1
         self._micro_batches += 1
 
@@ -154,12 +179,15 @@ class Trainer:
         squares = squared_norms([self.buffers.gradients[part] for part in self.buffers.parts]).sum(0, keepdim=True)
         filled, square, *losses = self.group.sum([self._filled, *torch.cat([squares, self._losses]).tolist()])
         count = max(1.0, filled) if self._mean else 1.0
-        norm = math.sqrt(square) / (scale * count)
+        divisor = scale * self._reducer.wire_divisor * count
+        norm = math.sqrt(square) / divisor
         finite = math.isfinite(norm)
         if finite:
             self.updates += 1
-            self.updater.apply(learning_rate, self.updates, scale * count, norm)
-        else:
+            with torch.no_grad(), self.engine.updating():
+                self.optimizer.step(self.optimizer_state, Update(learning_rate, self.updates, divisor, norm))
+                self.buffers.share_values()
+        if self.buffers.sharded or not finite:  # an optimizer zeroes only the gradients that it has applied
             self.buffers.gradients.zero_()
         if self._own_scale:
             self.loss_scaler.update(finite)
@@ -189,7 +217,7 @@ class Trainer:
         if self._micro_batches:
             raise RuntimeError("the trainer is in the middle of a step: call update() first")
         moments = []
-        for moment in self.updater.moments:
+        for moment in self.optimizer_state.moments:
             self.buffers.gather_state(moment, whole := torch.empty_like(self.buffers.values, device="cpu"))
             moments.append(self.buffers.by_name(whole))
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
@@ -201,7 +229,7 @@ class Trainer:
         if state["optimizer"] != type(self.optimizer).__name__:
             raise ValueError(f"this state is {state['optimizer']}'s, not {type(self.optimizer).__name__}'s")
         self.model.load_state_dict(state["model"])
-        for tensors, moment in zip(state["moments"], self.updater.moments, strict=True):
+        for tensors, moment in zip(state["moments"], self.optimizer_state.moments, strict=True):
             self.buffers.scatter_state(tensors, moment)
         self.loss_scaler.load_state_dict(state["loss_scaler"])
         self.steps, self.updates, self._skipped_in_a_row = state["steps"], state["updates"], state["skipped_in_a_row"]

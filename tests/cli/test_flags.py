@@ -1,9 +1,14 @@
+import re
+
 import pytest
 
+from pretrain.cli import COMMANDS
 from pretrain.cli.flags import parse
+from pretrain.config import hints
+from pretrain.config.commands import CompareSettings, FinetuneSettings
 from pretrain.config.settings import Settings, flag
 from pretrain.errors import UserError
-from tests.helpers import cli
+from tests.helpers import BIN, ROOT, cli, finish, start, weights
 
 CONFIG = "learning-rate: 1e-4\nmax_steps: 010\ndata: café.txt\nzero: yes\nprecision: bf16\n"
 
@@ -43,7 +48,7 @@ def test_flags_override_a_config_file(tmp_path, content):
         ("--max-steps", "--max-steps: expected one argument"),
         ("--max-steps ten", "--max-steps ten: should be a valid integer"),
         ("--learning-rate nan", "--learning-rate nan: should be a finite number"),
-        ("--precision fp8", "--precision fp8: should be 'fp16', 'bf16' or 'fp32'"),
+        ("--precision int4", "--precision int4: should be 'fp16', 'bf16', 'fp32' or 'fp8'"),
         ("--max-steps 1 --epochs 1", "give --max-steps or --epochs, not both"),
         ("--config nowhere", "--config nowhere is neither a file nor a recipe"),
     ],
@@ -63,7 +68,7 @@ def test_a_bad_flag_is_named(line, message):
         (b"sead: 1", "unknown setting sead; did you mean seed"),
         (b"seed: -1", "seed -1: should be greater"),
         (b"data: caf\xe9", "unacceptable character"),
-        (b"format_version: 2", "newer release"),
+        (b"format_version: 3", "newer release"),
     ],
 )
 def test_a_bad_config_file_is_named(tmp_path, content, message):
@@ -75,4 +80,61 @@ def test_a_bad_config_file_is_named(tmp_path, content, message):
 def test_help_lists_every_flag(capsys):
     assert cli("--help") == 0
     text = capsys.readouterr().out
-    assert all(flag(name) in text and field.description for name, field in Settings.model_fields.items())
+    assert {name for name in Settings.model_fields if flag(name) not in text} == {"phases", "earlier_lengths"}
+    assert all(field.description for field in Settings.model_fields.values())
+
+
+def test_help_begins_with_the_commands_and_each_has_its_own(capsys):
+    cli("--help")
+    text = capsys.readouterr().out
+    assert re.findall(r"^  (\w+) ", text.partition("--config")[0], re.MULTILINE) == list(COMMANDS)
+    for command in COMMANDS:
+        assert cli(command, "-h") == 0
+        own = capsys.readouterr().out
+        assert own == text if command == "train" else own.startswith(f"usage: pretrain {command} ")
+
+
+def test_the_executable_trains_with_or_without_the_word(small, tmp_path):
+    flags = [*small, "--max-steps", 2, "--output-dir"]
+    cli(*flags, tmp_path / "bare")
+    finish(start([BIN / "pretrain", "train", *flags, tmp_path / "named"], {"PYTHONPATH": str(ROOT)}))
+    assert weights(tmp_path / "named") == weights(tmp_path / "bare")
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("--lr 1e-4", "did you mean --learning-rate?"),
+        ("-lr -1", "did you mean --learning-rate?"),
+        ("check --batch-size=8", "did you mean --global-batch-size?"),
+        ("--line_by_line", "did you mean --document-break line?"),
+        ("--resume_from_checkpoint x", "leave it out: a run resumes when its command is given again"),
+        ("--no-such-flag", "see --help"),
+        ("--no-compil", "did you mean --no-compile?"),
+        ("--checkpoint 5", "did you mean --checkpoint-every?"),
+        ("--phases x", "see --help"),
+        ("finetune m --train_file x", "did you mean --train?"),
+        ("finetune m --max-steps 5", "did you mean --epochs?"),
+        ("finetune --model_name_or_path m", "did you mean MODEL without a flag?"),
+        ("evaluate --model m", "did you mean MODEL without a flag?"),
+        ("evaluate m --lr 1", "see --help"),
+    ],
+)
+def test_a_flag_from_elsewhere_gets_its_hint(line, hint):
+    with pytest.raises(UserError, match=f"^unknown flag [^ ]+; {re.escape(hint)}$"):
+        cli(*line.split())
+
+
+def test_a_command_for_run_mlm_is_put_right_at_once():
+    line = "--model_name_or_path m --train_file a --validation_file b --per_device_train_batch_size 8 --do_train"
+    with pytest.raises(UserError) as refusal:
+        cli(*line.split(), "--mlm_probability", 0.3, "--num_train_epochs", 1, "--output_dir", "out")
+    ours = ["--init-from", "--data", "--eval-data", "--global-batch-size", "--mask-rate", "--epochs"]
+    assert re.findall(r"\(use ([\w-]+)", str(refusal.value)) == ours and "--do-train (leave it out" in str(
+        refusal.value
+    )
+
+
+def test_every_hint_names_a_setting():
+    known = {*Settings.model_fields, *FinetuneSettings.model_fields, *CompareSettings.model_fields}
+    assert {option.split()[0] for options in hints._OURS.values() for option in options} <= known

@@ -43,6 +43,7 @@ class Nodes(ExitStack):
             (self.folder / f"{name}.hosts").write_text("\n".join(["127.0.0.1 localhost", *lines, ""]))
             script = (
                 f"hostname {name} && ip link set lo up && mount --bind {name}.hosts /etc/hosts "
+                "&& mount -t tmpfs tmpfs /dev/shm "  # MPICH names its files there by the job's number, which repeats
                 "&& mount -t tmpfs -o ro tmpfs home && echo ready && exec cat"
             )
             command = ["unshare", "--net", "--uts", "--ipc", "--mount", "sh", "-c", script]

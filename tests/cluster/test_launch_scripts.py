@@ -13,6 +13,7 @@ from tests.cluster.faults import RUN, Rig, assert_as_unbroken, status
 from tests.helpers import ROOT, finish, python_command, start
 
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+ECHO = 'printf "%s\\n" "$@"'
 
 
 def mpirun(launcher):
@@ -24,6 +25,13 @@ def stand_in(folder, command):
     (path := folder / "python").write_text(f"#!/bin/sh\n{command}\n")
     path.chmod(0o755)
     return {"PRETRAIN_PYTHON": str(path)}
+
+
+def program(folder, name, command):
+    """A shell command under this name, and the environment that finds it first."""
+    (folder / name).write_text(f"#!/bin/sh\n{command}\n")
+    (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
 
 
 def probing(folder):
@@ -115,9 +123,66 @@ def test_a_wrong_call_gives_one_line(tmp_path, command, words):
 
 
 def test_submit_asks_for_the_sites_gpus_except_to_prepare(tmp_path):
-    (tmp_path / "sbatch").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (tmp_path / "sbatch").chmod(0o755)
-    env = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "PRETRAIN_RANKS_PER_NODE": "4"}
+    env = program(tmp_path, "sbatch", ECHO) | {"PRETRAIN_RANKS_PER_NODE": "4"}
     train, prepare = (finish(start([ROOT / "slurm" / "submit", job], env)).split() for job in ("one-node", "prepare"))
     assert {"--ntasks-per-node=4", "--gpus-per-node=4"} <= set(train)
     assert "--ntasks-per-node=4" in prepare and "--gpus-per-node=4" not in prepare
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "asked"),
+    [
+        ([], {}, ["--mem=65536M"]),
+        (["--mem-per-cpu=2G"], {}, ["--mem-per-cpu=2G"]),
+        ([], {"SBATCH_MEM_PER_GPU": "9G"}, []),
+    ],
+)
+def test_submit_asks_for_memory_unless_the_user_has(tmp_path, options, env, asked):
+    env = env | program(tmp_path, "sbatch", ECHO) | {"PRETRAIN_RANKS_PER_NODE": "4"}
+    words = finish(start([ROOT / "slurm" / "submit", *options, "one-node"], env)).split()
+    assert [word for word in words if word.startswith("--mem")] == asked
+
+
+def srun_words(folder, *arguments, command=ECHO, **env):
+    env |= program(folder, "srun", command) | {
+        "PRETRAIN_SLURM_DIR": str(ROOT / "slurm"),
+        "SLURM_SUBMIT_DIR": str(folder),
+    }
+    return finish(start(["bash", ROOT / "slurm" / "one-node.sbatch", *arguments], env)).split()
+
+
+def test_a_gpu_job_keeps_its_command_first_and_its_gpus_visible(tmp_path):
+    words = srun_words(tmp_path, "check", "--data", "x", SLURM_JOB_GPUS="0,1", SLURM_GPUS_PER_TASK="1")
+    assert words[-6:] == ["pretrain", "check", "--device", "cuda", "--data", "x"] and "--gpu-bind=none" in words
+    assert srun_words(tmp_path, "--zero", SLURM_JOB_GPUS="0")[-4:] == ["pretrain", "--device", "cuda", "--zero"]
+
+
+def test_a_job_looks_for_downloads_where_the_login_node_puts_them(tmp_path):
+    code = "import datasets.config as d, huggingface_hub.constants as h; print(d.HF_DATASETS_CACHE, h.HF_HUB_CACHE)"
+    on_login_node = finish(start([sys.executable, "-c", code])).split()
+    in_job = srun_words(tmp_path, command=shlex.join([sys.executable, "-c", code]) + '; echo "${TRITON_CACHE_DIR-own}"')
+    assert in_job == [*on_login_node, "own"]
+
+
+def test_open_mpi_is_told_to_pass_on_the_gpu_settings(tmp_path):
+    program(tmp_path, "mpirun", f'[ "$1" = --version ] && echo "Open MPI" || {ECHO}')
+    names = ["TRITON_CACHE_DIR", "CUDA_DEVICE_ORDER", "TORCH_NCCL_BLOCKING_WAIT", "PYTORCH_ALLOC_CONF"]
+    env = dict.fromkeys([*names, "CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "PRETRAIN_RANKS_PER_NODE"], "1")
+    words = finish(
+        start([ROOT / "launch" / "one-node.sh"], env | {"PRETRAIN_MPIRUN": str(tmp_path / "mpirun")})
+    ).split()
+    assert set(names) <= set(words) and "CUDA_VISIBLE_DEVICES" not in words
+
+
+def test_a_signal_reaches_the_ranks_behind_a_launcher_that_is_a_shell_script(small, tmp_path):
+    program(tmp_path, "mpirun", f'{shlex.quote(str(python_command(2)[0]))} "$@"\nexit $?')
+    rig, run = Rig(tmp_path, ("step 5", 0, "wait")), tmp_path / "run"
+    env = {
+        "PRETRAIN_MPIRUN": str(tmp_path / "mpirun"),
+        "PRETRAIN_PYTHON": str(rig.python),
+        "PRETRAIN_RANKS_PER_NODE": "2",
+    }
+    job = start([ROOT / "launch" / "one-node.sh", *small, *RUN, "--output-dir", run], env)
+    rig.reached("step 5", job)
+    job.send_signal(signal.SIGUSR1)
+    assert "Stopped at step 5 by SIGUSR1" in finish(job, code=75, timeout=100) and status(run) == ("interrupted", 5)

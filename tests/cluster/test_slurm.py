@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.cluster.faults import RUN, Rig, assert_as_unbroken, checkpoints, errors, probe, status, wait_for
-from tests.helpers import BIN, ROOT, metrics, python_command
+from tests.helpers import BIN, ROOT, finish, metrics, python_command, start
 
 LONG = pytest.mark.long
 AWKWARD = "my run $HOME `id` 'a' \"b\" ; *"
@@ -130,3 +130,28 @@ def test_slurms_own_warning_requeues_the_job_up_to_the_limit(slurm, small, tmp_p
     wait_for(lambda: job.field("Restarts") == "1", job, pause=1)
     assert "has reached PRETRAIN_MAX_REQUEUES" in job.finish("FAILED")
     assert job.field("Restarts") == "1" and job.field("ExitCode") == "75:0"
+
+
+def test_where_jobs_inherit_no_environment_the_ranks_still_get_the_jobs_own(slurm, tmp_path):
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "rank $SLURM_PROCID is offline: $HF_HUB_OFFLINE"\n')
+    python.chmod(0o755)
+    log = slurm.submit("many-nodes", cwd=tmp_path, SBATCH_EXPORT="NONE", PRETRAIN_PYTHON=python).finish()
+    assert "rank 0 is offline: 1" in log and "rank 1 is offline: 1" in log
+
+
+def test_nccls_plugin_gets_the_sites_libfabric_and_not_that_of_pips_mpich(slurm, tmp_path):
+    for name, code, more in [
+        ("libfabric.so.1", "int of_the_site(void) { return 1; }", []),
+        ("libnccl-net.so", "int of_the_site(void); int devices(void) { return of_the_site(); }", ["libfabric.so.1"]),
+    ]:
+        (tmp_path / "stub.c").write_text(code)
+        options = ["-shared", "-fPIC", f"-Wl,-soname,{name},-rpath,{tmp_path}", "-o", name]
+        finish(start(["cc", "stub.c", *more, *options], cwd=tmp_path))
+    program = (
+        "import ctypes, os; from pretrain.parallel import connect; group = connect()\n"
+        "found = group.sum([ctypes.CDLL(os.environ['NCCL_NET_PLUGIN']).devices()])\n"
+        "print(found, 'mpich/libfabric' in open('/proc/self/maps').read()); group.close()"
+    )
+    env = {"NCCL_NET_PLUGIN": str(tmp_path / "libnccl-net.so")}
+    output = slurm.nodes.run("srun", "-N2", "--mpi=pmi2", sys.executable, "-c", program, env=env)
+    assert output.count("[2.0] False") == 2

@@ -1,5 +1,6 @@
 """ONNX models in, and ONNX graphs out."""
 
+import copy
 import sys
 
 import numpy as np
@@ -225,3 +226,36 @@ def test_a_module_needs_no_onnxruntime(tmp_path, monkeypatch):
     debug = {"graph_save_paths": {"model_with_gradient_graph_path": str(tmp_path / "gradient.onnx")}}
     with pytest.raises(UserError, match="onnxruntime-training"):
         losses(regression(optim.SGDConfig(), debug=debug), [0])
+
+
+class Triangles(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        return x.tril(-1) + 2 * x.triu(1) + (x > 0).tril()
+
+
+@needs_runtime
+@pytest.mark.parametrize("opset", [12, 13])
+@pytest.mark.parametrize("kind", ["bert", "causal", "triangles"])
+def test_todays_attention_exports_at_old_opsets(kind, opset):
+    torch.manual_seed(0)
+    if kind == "bert":
+        from transformers import BertForPreTraining
+
+        model, loss_fn, batch = BertForPreTraining(copy.deepcopy(toy_bert()[0].config)), None, bert_batch(0)
+        model.set_attn_implementation("sdpa")
+        inputs = [(name.replace("masked_lm_", ""), shape) for name, shape in BERT_DESCRIPTION["inputs"]]
+        description = BERT_DESCRIPTION | {"inputs": inputs}
+    elif kind == "causal":
+        model, loss_fn, batch = LanguageModel(50, 16), next_word_loss, window(torch.randint(50, (40, 20)), 0)
+        description = model.description
+    else:
+        model, loss_fn, batch, description = Triangles(6, 2), squared_error, Regression.batch(0), Regression.DESCRIPTION
+    module = experimental(model, description, optim.SGDConfig(), loss_fn, _internal_use={"onnx_opset_version": opset})
+    expected, graph = module.eval_step(*batch), module._onnx_model
+    onnx.checker.check_model(graph, full_check=True)
+    assert [entry.version for entry in graph.opset_import] == [opset]
+    trainer = experimental(graph, description, optim.SGDConfig(lr=0.1))
+    torch.testing.assert_close(trainer.eval_step(*batch), expected, check_device=False)
+    trainer.train_step(*batch)
+    assert trainer.eval_step(*batch)[0] < expected[0]

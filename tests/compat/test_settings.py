@@ -118,6 +118,14 @@ def test_config_defaults():
     assert (adam.name, adam.lambda_coef, lamb.name, lamb.params) == ("AdamOptimizer", 0, "LambOptimizer", [])
 
 
+def test_groups_are_filled_with_the_defaults():
+    groups = [{"params": ["w"], "lambda_coef": 0.5, "lambda": 0.1}]
+    config = optim.AdamConfig(groups, lr=0.2, alpha=0.3)
+    assert config.params == [{**config.defaults, "params": ["w"], "lambda": 0.5}]
+    assert (config.params[0]["lr"], config.params[0]["alpha"]) == (0.2, 0.3)
+    assert optim.LambConfig(groups).params[0]["epsilon"] == 1e-6
+
+
 def test_options_have_dotted_access_and_do_not_share_defaults():
     options = ORTTrainerOptions({"distributed": {"world_size": 4}, "_internal_use": {"onnx_opset_version": 12}})
     assert (options.distributed.data_parallel_size, options._internal_use.onnx_opset_version) == (4, 12)

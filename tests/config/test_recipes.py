@@ -1,11 +1,16 @@
 """The shipped recipes, against the figures of their publications."""
 
+import json
+
 import pytest
 
 from pretrain.cli.flags import parse
 from pretrain.config.settings import Settings
 from pretrain.config.yaml_files import read_config, recipes
 from pretrain.errors import UserError
+from pretrain.model import named_config
+from pretrain.run.plan.resolve import make_plan
+from pretrain.run.plan.timeline import Timeline
 from tests.helpers import ROOT, cli, metrics
 
 PUBLISHED = ["bert-phase1", "bert-phase2", "mosaic-base", "nvidia-large-phase1", "nvidia-large-phase2"]
@@ -17,7 +22,7 @@ def recipe(name):
 
 
 def test_the_recipes_are_those_that_the_manual_lists():
-    assert recipes() == sorted(["fast", *PUBLISHED])
+    assert recipes() == sorted(["adapt", "fast", "fast-2", "ettin-17m", "modernbert-base", *PUBLISHED])
     assert all(f"`{name}`" in (ROOT / "docs" / "recipes.md").read_text() for name in recipes())
 
 
@@ -60,11 +65,80 @@ def test_a_second_phase_never_starts_from_nothing(name, flags):
         parse(Settings, ["--config", name, *flags])
 
 
-@pytest.mark.parametrize("name", sorted(set(recipes()) - set(SECOND_PHASES)))
+@pytest.mark.parametrize("name", sorted(set(recipes()) - {"adapt", *SECOND_PHASES}))
 def test_a_recipe_trains_when_it_is_scaled_down(small, tmp_path, name):
-    cli("--config", name, *small, "--max-steps", 3, "--output-dir", tmp_path / "first")
+    model = ["--model", "modern-tiny"] * bool(recipe(name).phases)
+    cli("--config", name, *small, *model, "--max-steps", 3, "--output-dir", tmp_path / "first")
     assert metrics(tmp_path / "first", "skipped") == [False] * 3
     if (second := name.replace("phase1", "phase2")) != name:
         flags = ["--global-batch-size", 2, "--max-steps", 2, "--eval-samples", 2, "--output-dir", tmp_path / "second"]
         cli("--config", second, "--init-from", tmp_path / "first", *flags)
         assert max(metrics(tmp_path / "second", "tokens")) > 2 * 128
+
+
+@pytest.mark.parametrize(
+    ("name", "bases"),
+    [
+        ("modernbert-base", [(1e4, 1e4), (16e4, 1e4), (16e4, 1e4)]),
+        ("ettin-17m", [(1e4, 1e4), (16e4, 1e4), (16e4, 16e4)]),
+    ],
+)
+def test_a_phased_recipe_has_its_rotary_bases_and_fits_its_model(name, bases):
+    phases = [recipe(name).in_phase(index) for index in range(3)]
+    assert [(each.global_rope_theta, each.local_rope_theta) for each in phases] == bases
+    assert max(each.max_seq_length for each in phases) <= named_config(phases[0].model).max_length
+    for other in (["--model", "base"], ["--init-from", "answerdotai/ModernBERT-base"]):
+        assert parse(Settings, ["--config", name, *other]).in_phase(2).global_rope_theta is None
+
+
+def one_minus_sqrt(peak, floor):
+    return lambda done: peak * (floor + (1 - floor) * (1 - done**0.5))
+
+
+# Each phase's tokens in billions, length, batch and rate by its progress; then warmup, ramp and the first batch.
+TABLES = {
+    "modernbert-base": (
+        [
+            (1719, 1024, 4608, lambda _: 8e-4),
+            (250, 8192, 576, lambda _: 3e-4),
+            (50, 8192, 576, one_minus_sqrt(3e-4, 1e-3)),
+        ],
+        *(3, 50, 768, 1e-5),
+    ),
+    "ettin-17m": (
+        [
+            (1700, 1024, 4608, lambda _: 3e-3),
+            (250, 7999, 4608, one_minus_sqrt(3e-3, 0.5)),
+            (50, 7999, 4608, one_minus_sqrt(1.5e-3, 0.04)),
+        ],
+        *(4, 125, 576, 3e-4),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_phased_recipe_follows_its_published_formulas(name):
+    phases, warmup, ramp, first_batch, decay = TABLES[name]
+    timeline = Timeline(make_plan(recipe(name), ["mlm"] * 3, named_config("modern-base"), [1] * 3, None))
+    for index, billions in [(0, 0.5), (0, 2), (0, 10), (0, 40), (0, 130), (0, 1600), (1, 1), (1, 200), (2, 5), (2, 49)]:
+        (tokens, length, batch, rate), phase = phases[index], timeline.phases[index]
+        steps = round(phase.ramp.steps_for(billions * 1e9 / length))
+        step, seen = phase.first_step + steps, phase.ramp.samples(steps) * length / 1e9
+        expected = rate(seen / tokens)
+        if index == 0:  # each batch size of the ramp has as many steps, so the size grows as the root of the tokens
+            expected *= min(1, seen / warmup)
+            batch = min(batch, (first_batch**2 + (batch**2 - first_batch**2) * seen / ramp) ** 0.5)
+        first, schedule = timeline.schedule(step)
+        assert schedule(step - first) == pytest.approx(expected, rel=5e-3)
+        assert phase.samples(step)[1] == pytest.approx(batch, abs=1.5)
+        assert phase.ramp.samples(phase.steps) * length / 1e9 == pytest.approx(tokens, rel=1e-3)
+        assert phase.settings.weight_decay * phase.settings.learning_rate == pytest.approx(decay, rel=1e-4)
+
+
+def test_adapt_moves_a_model_to_a_new_vocabulary_at_the_whole_rate(small, tmp_path):
+    cli(*small, "--max-steps", 1, "--output-dir", tmp_path / "first")
+    flags = ["--init-from", tmp_path / "first", *small[2:], "--vocab-size", 500, "--max-steps", 3]
+    cli("--config", "adapt", *flags, "--output-dir", tmp_path / "adapted")
+    cli("--config", "fast", *small, "--max-steps", 3, "--output-dir", tmp_path / "new")
+    assert metrics(tmp_path / "adapted", "learning_rate") == metrics(tmp_path / "new", "learning_rate")
+    assert json.loads((tmp_path / "adapted" / "model" / "config.json").read_text())["vocab_size"] == 500

@@ -8,8 +8,10 @@ import numpy as np
 
 from pretrain.config.data import CorpusSettings, DataSettings
 from pretrain.data import load_data
-from pretrain.data.corpus import Corpus
-from pretrain.data.prepare import prepare
+from pretrain.data.corpus.prepare import prepare
+from pretrain.data.corpus.storage import Corpus
+from pretrain.data.read.documents import read_fragments
+from pretrain.data.read.find_files import find_files
 from pretrain.parallel import Group
 from tests.helpers import ROOT
 
@@ -55,6 +57,15 @@ def prose(documents, seed=0):
     return [" ".join(sentence() for _ in range(rng.randint(2, 9))) for _ in range(documents)]
 
 
+def read(argument, **settings):
+    """The documents of a --data argument."""
+    texts, settings = [""], CorpusSettings(**settings)
+    for text, ends in read_fragments(find_files(str(argument), settings.conventions), settings):
+        texts[-1] += text
+        texts += [""] * ends
+    return [text for text in texts if text]
+
+
 def load(**settings):
     return load_data(DataSettings(**settings), Group())
 
@@ -65,13 +76,13 @@ def prepared(folder, *data, **settings):
 
 
 def ids_of(corpus):
-    return [corpus.tokens[start:stop].tolist() for start, stop in pairwise(corpus.offsets)]
+    return [corpus.tokens[start:stop].tolist() for start, stop in pairwise(corpus.offsets.whole())]
 
 
 def unmasked(batch):
     """Each sequence as it was before masking."""
     ids = batch.input_ids.copy()
-    ids[batch.mlm_positions] = batch.mlm_labels
+    ids[batch.targets] = batch.labels
     return [ids[start:stop].tolist() for start, stop in pairwise(batch.offsets)]
 
 
@@ -80,11 +91,11 @@ def sequences(batches):
     rows = []
     for batch in batches:
         labels = np.full(batch.tokens, -1)
-        labels[batch.mlm_positions] = batch.mlm_labels
+        labels[batch.targets] = batch.labels
         for number, (start, stop) in enumerate(pairwise(batch.offsets)):
             arrays = (batch.input_ids, batch.token_type_ids, batch.position_ids, labels)
             rows.append(
-                (*(each[start:stop].tolist() for each in arrays), batch.nsp_labels[number : number + 1].tolist())
+                (*(each[start:stop].tolist() for each in arrays), batch.pair_labels[number : number + 1].tolist())
             )
     return sorted(rows)
 

@@ -13,21 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain.config.data import CorpusSettings
-from pretrain.data import documents, load_tokenizer, read_table
-from pretrain.data.sources import find_files
+from pretrain.data import load_tokenizer, read_table
+from pretrain.data.read import documents
+from pretrain.data.read.find_files import find_files
 from pretrain.errors import UserError
-from tests.data.corpora import SAMPLES, ids_of, prepared, write_documents
+from tests.data.corpora import SAMPLES, ids_of, prepared, read, write_documents
 
 TEXTS = [" ".join(text.split()) for text in (SAMPLES / "sentences.txt").read_text("utf-8").split("\n\n")]
 LINES = (SAMPLES / "documents.jsonl").read_bytes()
-
-
-def read(argument, **settings):
-    texts = [""]
-    for text, ends in documents.read_fragments(find_files(str(argument)), CorpusSettings(**settings)):
-        texts[-1] += text
-        texts += [""] * ends
-    return [text for text in texts if text]
 
 
 def delimited(separator=",", header=("id", "text"), above="", newline="\n"):

@@ -26,7 +26,7 @@ from tests.data.corpora import (
 def pairs(data, epochs):
     """The two segments and the label of every sequence."""
     for batch in (epoch(data, number) for number in range(epochs)):
-        for ids, label in zip(unmasked(batch), batch.nsp_labels, strict=True):
+        for ids, label in zip(unmasked(batch), batch.pair_labels, strict=True):
             middle = ids.index(SEP)
             yield ids[1:middle], ids[middle + 1 : -1], label
 
@@ -115,13 +115,13 @@ def test_documents_too_short_to_pair_bring_a_warning(shape, tmp_path, caplog):
 def test_masks_follow_berts_shares(rate, tmp_path):
     data = load(**numbered(tmp_path, [1000] * 8)[0], mask_rate=rate, objective="mlm")
     batch = data.batches(0, 1000, 0, 1, 1)[0]
-    shown, labels = batch.input_ids[batch.mlm_positions], batch.mlm_labels
+    shown, labels = batch.input_ids[batch.targets], batch.labels
     assert len(labels) / len(words_in([batch])) == pytest.approx(rate, abs=0.005)
     assert np.mean(shown == MASK) == pytest.approx(0.8, abs=0.01)
     assert np.mean(shown == labels) == pytest.approx(0.1, abs=0.01)
     assert len(set(shown[(shown != MASK) & (shown != labels)])) > 1000
     assert np.count_nonzero(batch.input_ids == MASK) == np.count_nonzero(shown == MASK)
-    by_position = np.bincount(batch.position_ids[batch.mlm_positions])[1:100]
+    by_position = np.bincount(batch.position_ids[batch.targets])[1:100]
     assert by_position.max() < 1.6 * by_position.min()
 
 
@@ -129,7 +129,7 @@ def test_special_tokens_are_never_targets_or_replacements(tmp_path):
     tokenizer = write_vocabulary(tmp_path / "vocab.txt", ["a", "b"])
     texts = [f"{'a b ' * number} unknown b" for number in range(1, 40)]
     batch = load(data=(write_documents(tmp_path / "a.jsonl", texts),), tokenizer=tokenizer).batches(0, 500, 0, 1, 1)[0]
-    assert set(batch.mlm_labels) == {5, 6} and set(batch.input_ids[batch.mlm_positions]) == {MASK, 5, 6}
+    assert set(batch.labels) == {5, 6} and set(batch.input_ids[batch.targets]) == {MASK, 5, 6}
 
 
 @pytest.mark.parametrize("whole_words", [False, True])
@@ -138,8 +138,8 @@ def test_a_micro_batch_may_have_no_target(whole_words, tmp_path):
     path = write_documents(tmp_path / "a.jsonl", ["? " * 120, "a " * 600])
     data = load(data=(path,), tokenizer=tokenizer, max_seq_length=32, objective="mlm", whole_word_masking=whole_words)
     parts = data.batches(0, data.samples_per_epoch, 0, 1, data.samples_per_epoch)
-    assert any(part.tokens and not len(part.mlm_labels) for part in parts)
-    assert all(bool(len(part.mlm_labels)) == (len(SPECIALS) in words_in([part])) for part in parts)
+    assert any(part.tokens and not len(part.labels) for part in parts)
+    assert all(bool(len(part.labels)) == (len(SPECIALS) in words_in([part])) for part in parts)
 
 
 @pytest.mark.parametrize("whole_words", [False, True])
@@ -147,7 +147,7 @@ def test_whole_word_masking(whole_words, tmp_path):
     path = write_documents(tmp_path / "a.jsonl", prose(200))
     data = load(data=(path,), vocab_size=150, whole_word_masking=whole_words)
     batch = epoch(data)
-    chosen = np.isin(np.arange(batch.tokens), batch.mlm_positions)
+    chosen = np.isin(np.arange(batch.tokens), batch.targets)
     tokens = [data.tokenizer.token(each) for ids in unmasked(batch) for each in ids]
     inside = [n for n, token in enumerate(tokens) if token.startswith("##") and tokens[n - 1] not in SPECIALS]
     assert len(inside) > 1000 and all(chosen[n] == chosen[n - 1] for n in inside) == whole_words

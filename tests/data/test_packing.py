@@ -3,13 +3,13 @@ import pytest
 import torch
 import transformers
 
-from pretrain.model import Bert, Ops
-from pretrain.model.config import BertConfig
-from pretrain.model.stock import save_stock, stock_name
+from pretrain.model import Ops
+from pretrain.model.families.bert.config import BertConfig
+from pretrain.model.families.bert.model import Bert
+from pretrain.model.io.huggingface import save_stock
 from pretrain.parallel import Group
-from pretrain.trainer.masked_lm import MaskedLMEngine, weigh
 from tests.data.corpora import load, prose, write_documents
-from tests.helpers import SMALL_MODEL, padded
+from tests.helpers import SMALL_MODEL, masked_lm_engine, padded, weigh
 
 
 @pytest.mark.parametrize("objective", ["mlm", "mlm+nsp"])
@@ -23,7 +23,7 @@ def test_packed_loss_and_gradients_equal_those_of_one_document_a_row(objective, 
     model = Bert(BertConfig(vocab_size=data.tokenizer.vocab_size, **SMALL_MODEL).with_dropout(0.0))
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
-    loss = MaskedLMEngine(model, "fp32", Ops()).backward(weigh([batch], Group())[0], 1.0).sum().item()
+    loss = masked_lm_engine(model, "fp32", Ops()).backward(weigh([batch], Group())[0], 1.0).sum().item()
 
     save_stock(model, tmp_path)
     kind = transformers.BertForMaskedLM if objective == "mlm" else transformers.BertForPreTraining
@@ -31,6 +31,6 @@ def test_packed_loss_and_gradients_equal_those_of_one_document_a_row(objective, 
     expected = stock(**padded(batch)).loss
     expected.backward()
     assert loss == pytest.approx(expected.item(), abs=1e-5)
-    ours = {stock_name(name, model.config): each.grad for name, each in model.named_parameters()}
+    ours = {model.config.stock_name(name): each.grad for name, each in model.named_parameters()}
     for name, parameter in stock.named_parameters():
         np.testing.assert_allclose(ours[name], parameter.grad, atol=1e-5, err_msg=name)

@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
-from pretrain.data import build, corpus, duplicates, load_tokenizer
-from pretrain.data.store import build_once
+from pretrain.data import load_tokenizer
+from pretrain.data.cache import build_once
+from pretrain.data.corpus import build, duplicates, storage
 from pretrain.errors import UserError
 from tests.data.corpora import SAMPLES, epoch, ids_of, load, prepared, prose, sequences, write_documents
 from tests.helpers import cli, finish, launch, start
@@ -18,7 +19,7 @@ from tests.helpers import cli, finish, launch, start
 SMALL_CHUNKS = """
 import sys
 from pretrain.cli.prepare import main
-from pretrain.data import build
+from pretrain.data.corpus import build
 from pretrain.parallel import connect
 build.CHUNK = 2000
 {}
@@ -95,6 +96,8 @@ def test_a_finished_corpus_is_never_replaced(texts, tmp_path):
             prepared(tmp_path / "out", texts, **change)
     assert contents(tmp_path / "out") == before
     with pytest.raises(UserError, match="already holds"):
+        prepared(texts, texts / "large.txt")
+    with pytest.raises(UserError, match="both --data and --output-dir"):
         prepared(texts, texts)
 
 
@@ -107,7 +110,7 @@ def test_a_failed_prepare_can_be_run_again(tmp_path):
 
 
 def test_deduplication_keeps_first_copies(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "BLOCK", 7)
+    monkeypatch.setattr(storage, "BLOCK", 7)
     monkeypatch.setattr(duplicates, "BLOCK", 7)
     distinct = prose(20)
     documents = [distinct[number * number % 20] for number in range(30)] + [distinct[1].upper(), *distinct]
@@ -158,7 +161,8 @@ def test_jobs_that_share_a_cache_agree_and_import_nothing_heavy(texts, tmp_path)
     program = f"""
 import sys
 from pretrain.config.data import DataSettings
-from pretrain.data import build, load_data
+from pretrain.data import load_data
+from pretrain.data.corpus import build
 from pretrain.parallel import Group
 build.CHUNK = 200
 data = load_data(DataSettings(data=[{str(texts)!r}], cache_dir={str(tmp_path / "cache")!r}), Group())
@@ -182,7 +186,7 @@ def test_a_full_disk_names_the_flag_and_loses_nothing(texts, monkeypatch):
 def test_a_damaged_or_newer_corpus_is_refused(tmp_path):
     folder = prepared(tmp_path / "out", SAMPLES / "prose.txt").folder
     manifest = (folder / "manifest.json").read_text()
-    for text, cause in ((manifest.replace('"version": 1', '"version": 2'), "upgrade"), (manifest[:40], "damaged")):
+    for text, cause in ((manifest.replace('"version": 2', '"version": 3'), "upgrade"), (manifest[:40], "damaged")):
         (folder / "manifest.json").write_text(text)
         with pytest.raises(UserError, match=cause):
             load(data=(str(folder),))

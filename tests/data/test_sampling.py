@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain.config.data import DataSettings
-from pretrain.data import index, load_eval_set, prefetch
+from pretrain.data import load_eval_set, prefetch
 from pretrain.data.arrays import draw, permute
+from pretrain.data.sampling import packing
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from tests.data.corpora import (
@@ -87,7 +88,7 @@ def test_ranks_and_micro_batches_only_split_the_work(data, step, batch, size, mi
     assert max(part.tokens for part in parts) <= -(-batch // (size * micro)) * 64
     for part in parts:
         assert all(array.dtype == np.int64 for array in vars(part).values())
-        assert part.offsets[0] == 0 and part.offsets[-1] == part.tokens and (np.diff(part.mlm_positions) > 0).all()
+        assert part.offsets[0] == 0 and part.offsets[-1] == part.tokens and (np.diff(part.targets) > 0).all()
 
 
 def test_seed_and_epoch_change_order_and_masks(corpus, plain):
@@ -100,7 +101,7 @@ def test_seed_and_epoch_change_order_and_masks(corpus, plain):
 
 @pytest.mark.parametrize("length", [8, 32, 33, 512])
 def test_no_text_is_lost_and_none_is_on_both_sides(corpus, plain, length, monkeypatch):
-    monkeypatch.setattr(index, "_BLOCK", 11)
+    monkeypatch.setattr(packing, "_BLOCK", 11)
     data = load(**corpus, objective="mlm", max_seq_length=length)
     training, held = words_in([epoch(data)]), words_in(held_out(data))
     assert sorted(training + held) == list(range(6, 6 + sum(LENGTHS)))
@@ -116,7 +117,7 @@ def test_no_text_is_lost_and_none_is_on_both_sides(corpus, plain, length, monkey
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=200))
 def test_packing_is_first_fit_decreasing(sizes):
-    order, counts = index.pack(np.array(sizes), 40)
+    order, counts = packing.pack(np.array(sizes), 40)
     bins = []
     for size in sorted(sizes, reverse=True):
         if not (home := next((each for each in bins if sum(each) + size <= 40), [])):
@@ -144,7 +145,7 @@ def test_the_held_out_share_is_small_and_spread(lengths, tmp_path):
 @pytest.mark.parametrize("texts", [["Hello"], ["Just one sentence here."], ["The same. Once more."] * 50])
 def test_the_smallest_corpora_still_train_and_evaluate(texts, tmp_path):
     data = load(data=(write_documents(tmp_path / "a.jsonl", texts),))
-    assert len(data.batches(0, 4, 0, 1, 1)[0].mlm_labels) >= 4 and len(held_out(data)[0].mlm_labels)
+    assert len(data.batches(0, 4, 0, 1, 1)[0].labels) >= 4 and len(held_out(data)[0].labels)
 
 
 def test_copies_of_a_held_out_document_leave_training(tmp_path):
@@ -178,7 +179,7 @@ def test_evaluation_is_the_same_however_it_is_split(data, size, batch_size, limi
     assert sequences(parts) == sequences(held.batches(0, 1, 1000, limit))
     assert all(row in sequences(held_out(data)) for row in sequences(parts))
     assert len(list(held.batches(0, 1, 1, limit))) == min(limit or held.samples, held.samples)
-    assert all((part.input_ids[part.mlm_positions] == MASK).all() for part in parts)
+    assert all((part.input_ids[part.targets] == MASK).all() for part in parts)
 
 
 def test_sources_mix_by_weight_and_each_is_used_evenly(tmp_path):

@@ -50,7 +50,7 @@ def test_some_rows_are_held_out_and_fully_masked(tmp_path):
         data=(write(tmp_path / "a.h5", input_ids=kept),), tokenizer=VOCABULARY, held_out_share=0.2, objective="mlm"
     )
     (held,) = held_out(data)
-    assert (held.input_ids[held.mlm_positions] == MASK).all() and not len(held.nsp_labels)
+    assert (held.input_ids[held.targets] == MASK).all() and not len(held.pair_labels)
     assert data.samples_per_epoch + len(held.offsets) - 1 == COUNT
     assert not any(ids in unmasked(epoch(data)) for ids in unmasked(held))
     words = [each for ids in unmasked(epoch(data)) for each in ids if each > MASK]

@@ -6,11 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain.config.data import CorpusSettings
-from pretrain.data import Tokenizer, encode, load_tokenizer, vocabulary
-from pretrain.data.sources import built_in, find_files
-from pretrain.data.tokenizer import SENTENCE
-from pretrain.data.tokenizer_files import BERT_ROLES, word_piece
-from pretrain.data.vocabulary import train_tokenizer
+from pretrain.data import Tokenizer, load_tokenizer
+from pretrain.data.read.find_files import built_in, find_files
+from pretrain.data.tokenize import encode, train_vocabulary
+from pretrain.data.tokenize.loading import BERT_ROLES, word_piece
+from pretrain.data.tokenize.tokenizer import SENTENCE
+from pretrain.data.tokenize.train_vocabulary import train_tokenizer
 from pretrain.errors import UserError
 from tests.data.corpora import SPECIALS, UNK, ids_of, load, prepared, prose, write_documents, write_vocabulary
 from tests.helpers import hub_model, launch
@@ -53,13 +54,13 @@ def test_saved_files_give_the_same_ids_in_stock_transformers(cased, tmp_path):
     assert load_tokenizer(tmp_path / "again").fingerprint == tokenizer.fingerprint
     assert load_tokenizer(tmp_path / "saved").fingerprint == tokenizer.fingerprint
     assert load_tokenizer(tmp_path / "saved" / "vocab.txt", cased).fingerprint == tokenizer.fingerprint
-    assert load_tokenizer(tmp_path / "saved" / "vocab.txt", not cased).fingerprint != tokenizer.fingerprint
 
 
 def test_the_same_text_gives_the_same_vocabulary_in_any_process():
     program = (
-        "from pretrain.config.data import CorpusSettings as S; from pretrain.data import sources, vocabulary;"
-        "print(vocabulary.train_tokenizer([sources.built_in()], S()).fingerprint)"
+        "from pretrain.config.data import CorpusSettings as S; from pretrain.data.read.find_files import built_in;"
+        "from pretrain.data.tokenize.train_vocabulary import train_tokenizer;"
+        "print(train_tokenizer([built_in()], S()).fingerprint)"
     )
     here = train_tokenizer([built_in()], CorpusSettings())
     assert 2000 < here.vocab_size < 5000
@@ -74,8 +75,8 @@ def test_a_vocabulary_smaller_than_the_alphabet_has_the_size_asked_for(tmp_path)
 
 
 def test_a_large_corpus_is_sampled_from_end_to_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(vocabulary, "_BLOCK", 100)
-    monkeypatch.setattr(vocabulary, "_SAMPLE", 20)
+    monkeypatch.setattr(train_vocabulary, "_BLOCK", 100)
+    monkeypatch.setattr(train_vocabulary, "_SAMPLE", 20)
     tokenizer = train(tmp_path, ["early " * 20] * 500 + ["late " * 20] * 500)
     assert len(tokenizer.encode(["early late"])[0]) == 2
 
@@ -85,17 +86,16 @@ def test_tokenizing_each_distinct_word_once_changes_no_id(texts):
     words = [prefix + letter for letter in "abcσςe中。#[]" for prefix in ("", "##")]
     tokenizer = Tokenizer(word_piece([*SPECIALS, *words, "ab", "##bc"], True, True), BERT_ROLES)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encode, "_WORTH_IT", 0)
         patch.setattr(encode, "_BATCH", 40)
         assert tokenizer.splits_at_spaces
-        assert all(map(np.array_equal, encode.encode(texts, tokenizer), tokenizer.encode_flat(texts)))
+        assert all(map(np.array_equal, encode.encode(texts, tokenizer, by_word_from=0), tokenizer.encode_flat(texts)))
 
 
 def test_a_literal_special_token_stays_text(tmp_path):
     text = "Fill the [MASK] before [SEP] and [CLS] or [PAD] [UNK]."
     corpus = prepared(tmp_path / "out", write_documents(tmp_path / "a.jsonl", [text]), cased=True)
-    assert corpus.tokens.min() >= len(SPECIALS)
-    assert load_tokenizer(tmp_path / "out").decode(corpus.tokens).replace(" ", "") == text.replace(" ", "")
+    assert corpus.tokens.whole().min() >= len(SPECIALS)
+    assert load_tokenizer(tmp_path / "out").decode(corpus.tokens.whole()).replace(" ", "") == text.replace(" ", "")
 
 
 def test_a_vocabulary_breaks_at_line_feeds_only(tmp_path):
@@ -108,15 +108,26 @@ def test_a_vocabulary_breaks_at_line_feeds_only(tmp_path):
 
 
 def test_a_published_vocabulary_strips_accents_unless_told_otherwise(tmp_path):
-    path = write_vocabulary(tmp_path / "vocab.txt", ["cafe", "Caf"])
+    path = write_vocabulary(tmp_path / "vocab.txt", ["cafe", "Caf", *"abcdefghijklmnopqrstuvwxyz"])
     assert load_tokenizer(path).encode(["CAFÉ"])[0].tolist() == [5]
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": False}))
     assert load_tokenizer(tmp_path).encode(["Caf CAFE"])[0].tolist() == [6, UNK]
 
 
-def test_a_cased_vocabulary_without_the_flag_warns(tmp_path, caplog):
-    load_tokenizer(write_vocabulary(tmp_path / "vocab.txt", ["The", "the"]))
-    assert "--cased" in caplog.text
+@pytest.mark.parametrize(
+    ("config", "conventions", "ids", "warning"),
+    [
+        (None, 2, [5, 6], "read as with --cased"),
+        (None, 1, [6, 6], "pass --cased"),
+        ({"do_lower_case": True}, 2, [6, 6], "do_lower_case leaves unused"),
+    ],
+)
+def test_a_cased_vocabulary_keeps_its_case_unless_it_is_configured(config, conventions, ids, warning, tmp_path, caplog):
+    write_vocabulary(tmp_path / "vocab.txt", ["The", "the"])
+    if config:
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    assert load_tokenizer(tmp_path, conventions=conventions).encode(["The the"])[0].tolist() == ids
+    assert warning in caplog.text
 
 
 @pytest.mark.parametrize(

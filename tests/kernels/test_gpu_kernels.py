@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from pretrain.data.sampling.padding import padded_for_graphs
 from pretrain.model import Ops
 from pretrain.model.inputs import Layout
-from pretrain.model.select import tried_gpu_ops
-from pretrain.trainer.filler import filled
-from tests.helpers import random_batch
+from pretrain.model.ops_choice import tried_gpu_ops
+from tests.helpers import ROOT, launch, random_batch
+from tests.kernels.interpreter import gpu_ops
 from tests.model.test_parity import FAMILIES, WORDS, gradients, make_model
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -22,16 +23,8 @@ SLOW = pytest.mark.long  # in the interpreter; `-m gpu` includes them
 @pytest.fixture
 def ops():
     pytest.importorskip("triton")
-    from pretrain.model.gpu_ops import GpuOps
-
-    def product(a, b, dtype):
-        assert a.dtype == b.dtype == torch.float16 and dtype == torch.float32
-        return a.float() @ b.float()
-
-    with torch.library._scoped_library("aten", "IMPL") as library, np.errstate(all="ignore"):
-        library.impl("mm.dtype", product, "CPU")
-        library.impl("addmm.dtype_out", lambda old, *rest, out, **_: out.copy_(old + product(*rest)), "CPU")
-        yield GpuOps(torch.float16)
+    with gpu_ops() as ops:
+        yield ops
 
 
 def assert_near(ours, expected, share=5e-3):
@@ -39,7 +32,9 @@ def assert_near(ours, expected, share=5e-3):
 
 
 def with_kernels(model, ops, batch, scale):
-    return gradients(model.to(DEVICE), ops, batch, "fp16" if DEVICE.type == "cuda" else "fp32", scale, filled)
+    return gradients(
+        model.to(DEVICE), ops, batch, "fp16" if DEVICE.type == "cuda" else "fp32", scale, padded_for_graphs
+    )
 
 
 @pytest.mark.parametrize("family", ["bert", pytest.param("modernbert", marks=SLOW)])
@@ -61,8 +56,8 @@ def test_logits_in_chunks_and_a_frozen_table(ops):
     expected = F.cross_entropy(F.linear(x, weight, bias), labels, reduction="sum")
     wanted = torch.autograd.grad(3 * expected, [x, bias, weight])
     with torch.no_grad():
-        ops.word_loss(x.half(), frozen := weight.detach(), bias, labels, 3.0)
-        results = ops.word_loss(x.half(), weight, bias, labels, 3.0)
+        ops.cross_entropy_and_gradients(x.half(), frozen := weight.detach(), bias, labels, 3.0)
+        results = ops.cross_entropy_and_gradients(x.half(), weight, bias, labels, 3.0)
     for ours, right in zip([*results, weight.grad], [expected, *wanted], strict=True):
         assert_near(ours, right)
     assert frozen.grad is None
@@ -117,11 +112,20 @@ def test_the_norm_drops_without_pattern_and_the_same_both_ways(ops):
 
 @SLOW
 @pytest.mark.parametrize("family", FAMILIES)
-def test_kernels_that_fail_their_trial_are_not_used(ops, family, monkeypatch, caplog):
-    config = make_model(family, hidden_size=32, num_attention_heads=1, max_position_embeddings=6).config
-    assert type(tried_gpu_ops(config, DEVICE, torch.float16)) is type(ops) and not caplog.text
+def test_kernels_that_fail_their_trial_are_not_used(ops, family, monkeypatch):
+    config = make_model(family, 0.3, hidden_size=32, num_attention_heads=1, max_position_embeddings=60).config
+    assert type(tried_gpu_ops(config, DEVICE, torch.float16)) is type(ops)
     attend = type(ops).attend
-    monkeypatch.setattr(type(ops), "attend", lambda *arguments: 1.5 * attend(*arguments))
-    assert tried_gpu_ops(config, DEVICE, torch.float16) is None and "a wrong gradient" in caplog.text
+    # These go wrong only with dropout, and only on short sequences.
+    monkeypatch.setattr(type(ops), "attend", lambda *given: (1 + given[4]) * attend(*given))
+    assert "a wrong gradient" in tried_gpu_ops(config, DEVICE, torch.float16)
+    monkeypatch.setattr(type(ops), "attend", lambda *given: (1 + (given[2].longest[1] < 10)) * attend(*given))
+    assert "a wrong gradient" in tried_gpu_ops(config, DEVICE, torch.float16)
     monkeypatch.setattr(type(ops), "attend", lambda *_: open("/no/compiler").close())
-    assert tried_gpu_ops(config, DEVICE, torch.float16) is None and "FileNotFoundError" in caplog.text
+    assert "FileNotFoundError" in tried_gpu_ops(config, DEVICE, torch.float16)
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="with a GPU, tests/gpu/test_ranks.py does this on NCCL")
+def test_two_ranks_with_overlap_a_16_bit_wire_and_zero(ops):
+    output = launch("-m", "tests.kernels.interpreter", ranks=2, cwd=ROOT, env={"PRETRAIN_CPU_BACKEND": "gloo"})
+    assert "passed over gloo" in output

@@ -1,7 +1,11 @@
-"""The C kernels against torch, for each width of vector that this CPU can run."""
+"""The C kernels against torch: for this CPU, for other widths of vector, and for ARM under an emulator."""
 
+import copy
+import functools
 import logging
+import platform
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,21 +14,44 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain import kernels
-from pretrain.kernels import Kernels, build
-from pretrain.model import Ops
-from pretrain.model.cpu_ops import CpuOps
-from tests.helpers import random_batch
-from tests.model.test_parity import LENGTHS, WORDS, gradients, make_model
+from pretrain.kernels import Kernels
+from pretrain.kernels.cpu import build
+from pretrain.kernels.cpu.library import FORMATS
+from pretrain.kernels.cpu.products import Bf16Products, OwnProducts, Products, products_for
+from pretrain.model import Ops, choose_ops, named_config
+from pretrain.model.ops.cpu import CpuOps
+from pretrain.optim.muon import _QUINTIC, orthogonalise
+from tests.helpers import cli, metrics, random_batch, weights
+from tests.kernels import arm
+from tests.model.test_parity import FAMILIES, LENGTHS, WORDS, gradients, make_model
+
+# -DLANES=16 has AVX-512's tiles and blocks, in portable code.
+OTHERS = [pytest.param(each, marks=pytest.mark.long) for each in ("-mavx2 -mfma", "-mavx2 -mfma -DLANES=16", "arm")]
 
 
-@pytest.fixture(scope="module", params=[None, "-mavx2 -mfma", "-msse2"])
-def library(request):
-    if not shutil.which("cc"):
+@pytest.fixture(scope="module", params=[None, "-msse2", *OTHERS])
+def library(request, tmp_path_factory):
+    if request.param == "arm":
+        if not (shutil.which(arm.COMPILER) and shutil.which(arm.EMULATOR)):
+            pytest.skip("needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user")
+        library = arm.ArmKernels(tmp_path_factory.mktemp("arm"))
+        request.addfinalizer(library.process.communicate)
+    elif not shutil.which("cc"):
         pytest.skip("needs a C compiler")
-    if request.param and " avx2 " not in build.processor():
+    elif request.param and " avx2 " not in build.processor():
         pytest.skip("needs an x86 CPU with AVX2")
-    library = Kernels(build.compiled(request.param))
-    library.own_products = True
+    else:
+        library = Kernels(request.param)
+    return changed(library, own_products=True, mkl_is_at_home=False, bf16_unit=False)
+
+
+@pytest.fixture
+def native():
+    return kernels.load() or pytest.skip("needs a C compiler")
+
+
+def changed(library, **choices):
+    vars(library := copy.copy(library)).update(choices)
     return library
 
 
@@ -47,7 +74,8 @@ def test_products(library, m, n, k, turn_a, turn_b, add, dtype):
     b = torch.randn(n, k).t() if turn_b else torch.randn(k, n)
     bias, old = (None, torch.randn(m, n)) if add else (torch.randn(n), None)
     product = a.to(dtype).double() @ b.to(dtype).double() + (0 if add else bias)
-    out = library.matmul(a, b, dtype, bias, old.clone() if add else None)
+    products = OwnProducts(changed(library, lanes=0), dtype)  # which never hands a large one to torch
+    out = products.add(old.clone(), a, b) if add else products.multiply(a, b, bias)
     torch.testing.assert_close(out - old if add else out, product.float(), atol=2e-4, rtol=torch.finfo(dtype).eps)
     assert add or torch.equal(out, out.to(dtype).float())
 
@@ -57,14 +85,14 @@ def test_rounding_is_torchs_to_the_bit(library, dtype):
     bits = torch.randint(-(2**31), 2**31, (1 << 20,), generator=torch.Generator().manual_seed(0)).int()
     edges = torch.tensor([0, 65504, 65519.9, 65520, 2.0**-24, 2.0**-25, 1.0001 * 2.0**-25, torch.inf, torch.nan])
     x = torch.cat([bits.view(torch.float32), (bits & -4096).view(torch.float32), edges, -edges])[None]
-    torch.testing.assert_close(library.rounded(x, dtype), x.to(dtype).float(), atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(Products(library, dtype).operand(x), x.to(dtype).float(), atol=0, rtol=0, equal_nan=True)
 
 
 def test_gelu_and_its_slope(library):
     x = torch.cat([torch.linspace(-12, 12, 10001), torch.tensor([-1e4, 1e4])]).double().requires_grad_()
     F.gelu(x).sum().backward()
     out, slope = x.detach().float(), torch.empty(len(x))
-    library.call("gelu", out, slope, len(x))
+    library.call("gelu", out, slope, None, 1, len(x))
     torch.testing.assert_close([out, slope], [F.gelu(x).float(), x.grad.float()], atol=1e-6, rtol=1e-6)
 
 
@@ -80,11 +108,72 @@ def test_dropout_has_its_rate_and_no_pattern(library):
         assert torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1].abs() < 4 * error
 
 
-def test_a_whole_model_on_several_threads(library, three_threads):
-    model, batch = make_model(), random_batch(LENGTHS, WORDS)
-    ours = gradients(model, CpuOps(library), batch)
-    torch.testing.assert_close(gradients(model, CpuOps(library), batch), ours, atol=0, rtol=0)
+@pytest.mark.parametrize("own_products", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_whole_model_on_several_threads(library, three_threads, family, own_products):
+    model, batch = make_model(family), random_batch(LENGTHS, WORDS, pairs=family == "bert")
+    ops = CpuOps(changed(library, own_products=own_products))
+    ours = gradients(model, ops, batch)
+    torch.testing.assert_close(gradients(model, ops, batch), ours, atol=0, rtol=0)
     torch.testing.assert_close(gradients(model, Ops(), batch), ours, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("targets", "words", "width"), [(1, 5, 3), (77, 1000, 401), (320, 385, 50), (700, 577, 24)])
+def test_the_word_loss_against_float64(library, three_threads, targets, words, width, dtype):
+    """Logits lie far apart, so that whole blocks of words have next to no share of a softmax."""
+    torch.manual_seed(0)
+    x, table, bias = torch.randn(targets, width), torch.randn(words, width) / width**0.5, torch.randn(words)
+    bias[200:] += 70
+    labels, old = torch.randint(words, (targets,)), torch.randn(words, width)
+
+    def ours():
+        (weight := table.clone().requires_grad_()).grad = old.clone()
+        with torch.no_grad():
+            found = CpuOps(library, dtype).cross_entropy_and_gradients(x, weight, bias, labels, 0.5)
+        return *found, weight.grad - old
+
+    exact = [each.double().requires_grad_() for each in (x, bias, table)]
+    loss = F.cross_entropy(exact[0] @ exact[2].t() + exact[1], labels, reduction="sum")
+    on_three = ours()
+    for found, expected in zip(on_three, (loss, *torch.autograd.grad(0.5 * loss, exact)), strict=True):
+        assert (found - expected).norm() < (1e-5 if dtype == torch.float32 else 1e-2) * expected.norm()
+    torch.set_num_threads(1)
+    torch.testing.assert_close(ours(), on_three, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (128, 128), (37, 301), (410, 150)])
+@pytest.mark.parametrize("spectrum", ["flat", "steep", "one"])
+def test_muon_stays_far_closer_to_float64_than_the_usual_bf16_iteration(library, shape, spectrum):
+    torch.manual_seed(0)
+    left, right = (torch.linalg.qr(torch.randn(side, min(shape))).Q for side in shape)
+    place = torch.arange(1.0, min(shape) + 1)
+    x = left * {"flat": place**-0.5, "steep": place**-2, "one": place == 1}[spectrum] @ right.t() * 1e-3
+    weight = (old := torch.randn(shape)).clone()
+    library.call("muon", weight, x, torch.tensor([[0, *shape]]), 1, *_QUINTIC, 5, 0.5, max(shape) ** -0.5)
+    expected, usual = (orthogonalise(each[None])[0] for each in (x.double(), x.bfloat16()))
+    error = (0.5 * old - weight - expected).norm()
+    assert error < 0.1 * (usual - expected).norm()
+    assert error < {"flat": 1e-4, "steep": 1e-2, "one": 0.1}[spectrum] * expected.norm()
+
+
+def test_muon_only_decays_a_matrix_without_a_gradient(library):
+    weight = torch.ones(20, 30)
+    library.call("muon", weight, torch.zeros(20, 30), torch.tensor([[0, 20, 30]]), 1, *_QUINTIC, 5, 0.5, 1.0)
+    assert (weight == 0.5).all()
+
+
+def test_adam_against_torchs(library):
+    torch.manual_seed(0)
+    weight, mean, square = torch.randn(1003), torch.zeros(1003), torch.zeros(1003)
+    adam = torch.optim.AdamW([theirs := weight.clone()], 0.1, (0.9, 0.99), 1e-6, 0.5)
+    for step in (1, 2, 3):
+        theirs.grad = (gradient := torch.randn(1003)) / 4
+        adam.step()
+        numbers = 0.25, 0.9, 0.99, 0.95, 0.1 / (1 - 0.9**step), (1 - 0.99**step) ** -0.5, 1e-6
+        library.call("adam", weight, weight, gradient, mean, square, 1003, *numbers)
+        assert not gradient.any()
+    torch.testing.assert_close(weight, theirs)
 
 
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
@@ -98,6 +187,85 @@ def test_no_kernel_hides_an_overflow(library, name, value):
 
 def test_without_a_compiler_there_is_a_warning_and_no_error(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(kernels.cpu.library, "_build", kernels.cpu.library._build.__wrapped__)
     with caplog.at_level(logging.WARNING):
-        assert kernels.load.__wrapped__() is None
+        assert type(choose_ops(named_config("tiny"), torch.device("cpu"), torch.float32)) is Ops
     assert "no working C compiler" in caplog.text
+
+
+def test_the_same_holds_for_bf16_where_only_the_fp32_library_is_cached(native, monkeypatch, caplog):
+    monkeypatch.setenv("PRETRAIN_KERNELS", "bf16-unit")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(kernels.cpu.library, "_build", functools.cache(kernels.cpu.library._build.__wrapped__))
+    monkeypatch.setattr(
+        build, "compiled", lambda *flags, real=build.compiled: real(*flags) if flags[1:] else native._library
+    )
+    chosen = [choose_ops(named_config("tiny"), torch.device("cpu"), each) for each in (torch.float16, torch.bfloat16)]
+    assert list(map(type, chosen)) == [CpuOps, Ops] and caplog.text.count("no working C compiler") == 1
+
+
+@pytest.mark.parametrize(
+    ("processor", "lanes", "expected"),
+    [
+        ("AuthenticAMD avx2", 8, [OwnProducts, OwnProducts, OwnProducts]),
+        ("AuthenticAMD avx512f avx512_bf16", 16, [OwnProducts, OwnProducts, Bf16Products]),
+        ("GenuineIntel avx512f", 16, [Products, OwnProducts, OwnProducts]),
+        ("GenuineIntel avx512f amx_bf16", 16, [Products, OwnProducts, Bf16Products]),
+        ("aarch64 asimd bf16", 4, [Products, Products, Products]),
+    ],
+)
+def test_products_follow_from_the_kind_of_cpu(monkeypatch, processor, lanes, expected):
+    monkeypatch.setattr(build, "processor", lambda: processor)
+    monkeypatch.setattr(build, "compiled", lambda target: Mock(vector_lanes=lambda: lanes))
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    assert [type(products_for(Kernels(), dtype)) for dtype in FORMATS] == expected
+
+
+@pytest.mark.parametrize("kind", [OwnProducts, Products, Bf16Products])
+@pytest.mark.parametrize("size", [40, 512])
+def test_every_kind_of_product_multiplies_and_adds(native, kind, size):
+    torch.manual_seed(0)
+    ops, (a, b, old) = CpuOps(native), torch.randn(3, size, size)
+    ops.products = kind(native, dtype := torch.bfloat16 if kind == Bf16Products else torch.float32)
+    expected = a.t().to(dtype).double() @ b.to(dtype).double()
+    for found in (ops.matmul(a.t(), b), ops.matmul(a.t(), b, old.clone()) - old):
+        torch.testing.assert_close(found, expected.float(), atol=2e-4, rtol=torch.finfo(dtype).eps)
+    found = ops.word_logits(a.t(), b.t().contiguous(), bias := old[0].to(dtype).float())
+    torch.testing.assert_close(found, (expected + bias).float(), atol=2e-4, rtol=torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_the_path_for_a_bf16_unit_is_as_exact_as_emulated_bf16(native, family, dropout):
+    """torch multiplies bf16 on any CPU, if slowly. All three drop the same elements."""
+    model, batch = make_model(family, dropout), random_batch([150, 7, 33, 1], WORDS, pairs=family == "bert")
+    on_unit, emulated = (CpuOps(changed(native, bf16_unit=unit), torch.bfloat16) for unit in (True, False))
+    assert "bf16 unit" in on_unit.describe() and "bf16 unit" not in emulated.describe()
+    (loss, exact), (unit_loss, ours), (_, usual) = (
+        gradients(model, ops, batch) for ops in (CpuOps(native), on_unit, emulated)
+    )
+    assert unit_loss == pytest.approx(loss, rel=5e-3) and ours.keys() == exact.keys()
+    floor = 1e-4 * max(each.norm() for each in exact.values())  # a key's bias has no gradient but noise
+    for name, slope in exact.items():
+        assert 0 < (ours[name] - slope).norm() < 3 * (usual[name] - slope).norm() + 0.01 * slope.norm() + floor, name
+    model.activation_checkpointing = True
+    torch.testing.assert_close(gradients(model, on_unit, batch)[1], ours, atol=0, rtol=0)
+
+
+def test_a_run_on_a_bf16_unit_follows_fp32_and_resumes_exactly(native, monkeypatch, small, tmp_path):
+    monkeypatch.setattr(native, "bf16_unit", True)
+    flags = [*small, "--max-steps", 12, "--optimizer", "muon"]
+    cli(*flags, "--precision", "fp32", "--output-dir", tmp_path / "fp32")
+    cli(*flags, "--precision", "bf16", "--output-dir", tmp_path / "whole")
+    cli(*flags, "--precision", "bf16", "--output-dir", tmp_path / "halves", "--stop-at-step", 5)
+    cli(*flags, "--precision", "bf16", "--output-dir", tmp_path / "halves")
+    assert weights(tmp_path / "halves") == weights(tmp_path / "whole")
+    assert metrics(tmp_path / "whole", "loss") == pytest.approx(metrics(tmp_path / "fp32", "loss"), abs=0.01)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("activations", ["-DFP32_ACTIVATIONS", "-DBF16_ACTIVATIONS"])
+def test_the_kernels_compile_for_avx512(native, activations):
+    if platform.machine() != "x86_64":
+        pytest.skip("needs an x86 compiler")
+    assert build.compiled("-march=skylake-avx512", activations).vector_lanes() == 16

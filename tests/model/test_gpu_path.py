@@ -8,8 +8,7 @@ import torch
 from pretrain import Trainer
 from pretrain.model import Ops, choose_ops
 from pretrain.parallel import Group
-from pretrain.trainer.masked_lm import MaskedLMEngine, weigh
-from tests.helpers import random_batch
+from tests.helpers import masked_lm_engine, random_batch, weigh
 from tests.model.test_parity import FAMILIES, LENGTHS, WORDS, gradients, make_model
 
 
@@ -50,8 +49,8 @@ def flash_calls():
 
 
 def under_autocast(model, ops, batch):
-    engine = MaskedLMEngine(model, "fp32", ops)
-    engine.forward_context = lambda: torch.autocast("cpu", torch.bfloat16)
+    engine = masked_lm_engine(model, "fp32", ops)
+    engine.objective.forward_context = lambda: torch.autocast("cpu", torch.bfloat16)
     model.zero_grad()
     loss = engine.backward(weigh([batch], Group())[0], 1.0).sum().item()
     return loss, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
@@ -64,7 +63,7 @@ def test_autocast_and_the_flash_call_match_the_reference(flash, flash_calls):
     expected = torch.cat([gradient.flatten() for gradient in expected.values()])
     loss, ours = under_autocast(model, Ops(torch.bfloat16, flash=flash), batch)
     assert loss == pytest.approx(expected_loss, abs=0.03) and (ours - expected).norm() / expected.norm() < 0.06
-    assert [queries for queries, _ in flash_calls] == [81, 81, len(batch.mlm_labels) + 4] * flash
+    assert [queries for queries, _ in flash_calls] == [81, 81, len(batch.labels) + 4] * flash
 
 
 def test_flash_gets_the_dropout_rate_in_training_only(flash_calls):
@@ -78,7 +77,7 @@ def test_flash_gets_the_dropout_rate_in_training_only(flash_calls):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_micro_batch_never_waits_for_the_gpu(family):
     model = make_model(family, dropout=0.1).cuda()
-    engine = MaskedLMEngine(model, "fp16", choose_ops(model.config, torch.device("cuda", 0), torch.float16))
+    engine = masked_lm_engine(model, "fp16", choose_ops(model.config, torch.device("cuda", 0), torch.float16))
     trainer, (batch,) = Trainer(model, engine), weigh([random_batch(LENGTHS, WORDS, pairs=family == "bert")], Group())
     trainer.step([batch])
     torch.cuda.set_sync_debug_mode("error")

@@ -8,14 +8,13 @@ import torch
 import transformers
 
 from pretrain import kernels
-from pretrain.model import ModelConfig, Ops, build_model, choose_ops
-from pretrain.model.cpu_ops import CpuOps
-from pretrain.model.start import start_as_published
-from pretrain.model.stock import load_stock, save_stock, stock_name
+from pretrain.model import Ops, build_model, choose_ops, parse_config
+from pretrain.model.init.weight_init import init_as_published
+from pretrain.model.io.huggingface import load_stock, save_stock
+from pretrain.model.ops.cpu import CpuOps
 from pretrain.parallel import Group
-from pretrain.trainer.masked_lm import MaskedLMEngine, weigh
 from pretrain.trainer.precision import DTYPES
-from tests.helpers import padded, random_batch
+from tests.helpers import masked_lm_engine, padded, random_batch, weigh
 
 LENGTHS = [150, 7, 33, 1, 64, 290, 32]
 WORDS = 333
@@ -24,9 +23,9 @@ WORDS = 333
 def make_model(family="bert", dropout=0.0, **changes):
     shape = {"hidden_size": 72, "num_hidden_layers": 3, "num_attention_heads": 3, "intermediate_size": 301}
     shape |= {"model_type": family, "vocab_size": WORDS, "local_attention": 20, "global_attn_every_n_layers": 2}
-    config = ModelConfig.parse(shape | changes).with_tokens(int(family != "bert"), 2, 3)
+    config = parse_config(shape | changes).with_tokens(int(family != "bert"), 2, 3)
     model = build_model(config.with_dropout(dropout))
-    start_as_published(model, 0)
+    init_as_published(model, 0)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():  # zero biases and flat attention would hide mistakes
         for parameter in model.parameters():
@@ -45,7 +44,7 @@ def make_ops(kind, model, precision="fp32"):
         return ops
     if (library := copy.copy(kernels.load())) is None:
         pytest.skip("needs a C compiler")
-    library.own_products = kind == "kernels"
+    library.own_products, library.mkl_is_at_home, library.bf16_unit = kind == "kernels", False, False
     return CpuOps(library, dtype)
 
 
@@ -58,7 +57,7 @@ def gradients(model, ops, batch, precision="fp32", scale=1.0, fill=lambda batch:
     model.zero_grad()
     torch.manual_seed(0)
     weighted = dataclasses.replace(weigh([batch], Group())[0], batch=fill(batch))
-    loss = MaskedLMEngine(model, precision, ops).backward(weighted, scale).sum().item()
+    loss = masked_lm_engine(model, precision, ops).backward(weighted, scale).sum().item()
     return loss, {name: p.grad.cpu() / scale for name, p in model.named_parameters() if p.grad is not None}
 
 
@@ -77,7 +76,7 @@ def test_loss_and_every_gradient_match_stock(kind, family, tmp_path):
 
     loss, ours = gradients(model, make_ops(kind, model), batch)
     assert loss == pytest.approx(expected.item(), abs=1e-5)
-    theirs = {name: stock.get_parameter(stock_name(name, model.config)).grad for name in ours}
+    theirs = {name: stock.get_parameter(model.config.stock_name(name)).grad for name in ours}
     assert len(theirs) == len(list(stock.parameters()))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
 

@@ -4,19 +4,21 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from pretrain.model import Bert, ModelConfig, Ops
-from pretrain.model.cost import necessary_flops
-from pretrain.model.start import look_at_neighbours, start_as_published
-from pretrain.model.stock import save_stock
+from pretrain.model import Ops, named_config
+from pretrain.model.families.bert.model import Bert
+from pretrain.model.families.bert.weight_init import init_neighbours
+from pretrain.model.flops import necessary_flops
+from pretrain.model.init.weight_init import init_as_published
+from pretrain.model.io.huggingface import save_stock
 from tests.helpers import random_batch
 from tests.model.test_parity import WORDS, gradients, make_model
 
 
 @pytest.mark.parametrize("preset", ["tiny", "mini"])
 def test_in_stock_transformers_new_heads_look_at_their_neighbours(preset, tmp_path):
-    model, counts = Bert(ModelConfig.named(preset).model_copy(update={"vocab_size": 50})), np.arange(50) ** 2
-    start_as_published(model, 0)
-    look_at_neighbours(model, counts)
+    model, counts = Bert(named_config(preset).model_copy(update={"vocab_size": 50})), np.arange(50) ** 2
+    init_as_published(model, 0)
+    init_neighbours(model, counts)
     save_stock(model, tmp_path)
     stock = transformers.BertModel.from_pretrained(tmp_path, attn_implementation="eager")
     ids = torch.randint(5, 50, (1, 512), generator=torch.Generator().manual_seed(0))
@@ -30,7 +32,7 @@ def test_the_count_of_flops_is_torchs_own():
     model, batch = make_model(dropout=0.1), random_batch([32], WORDS)
     with FlopCounterMode(display=False) as counter:
         gradients(model, Ops(), batch)
-    spare_words = 6 * len(batch.mlm_labels) * model.config.hidden_size * (-WORDS % 64)
+    spare_words = 6 * len(batch.labels) * model.config.hidden_size * (-WORDS % 64)
     assert necessary_flops(model.config, batch) == counter.get_total_flops() - spare_words
 
 

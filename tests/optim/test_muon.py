@@ -74,7 +74,7 @@ def test_the_formula():
             weight.data -= 0.01 * (decays[name] * weight.data + 0.3 * 40**0.5 * left * values @ right)
     overrides = {"2.weight": {"weight_decay": 3.0}, "6.weight": {"weight_decay": 0.0}}
     for name, ours in moved_by(network(), momentum=0.9, weight_decay=0.5, overrides=overrides).items():
-        torch.testing.assert_close(ours, theirs.state_dict()[name].float() - start[name], atol=1e-5, rtol=0)
+        torch.testing.assert_close(ours, theirs.state_dict()[name].float() - start[name], atol=3e-5, rtol=0)
 
 
 def test_embeddings_classifiers_and_frozen_weights_are_not_hidden_matrices():

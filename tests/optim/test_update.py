@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pretrain import Trainer, kernels, optim
-from pretrain.optim.update import squared_norms
+from pretrain.optim.state import squared_norms
 
 
 @pytest.fixture(params=["kernels", "torch", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -81,6 +81,30 @@ def test_formulas(model, optimizer):
                 w -= rate * d
     train(model, optimizer)
     torch.testing.assert_close(model.state_dict(), theirs.float().state_dict(), atol=1e-5, rtol=0)
+
+
+def test_stable_adamw_slows_a_tensor_whose_gradient_outgrows_its_second_moment(model):
+    def spiking(model, step):
+        return loss_fn(model, step) * (30 if step == 5 else 1)
+
+    theirs, slowdowns = copy.deepcopy(model).double(), []
+    means, squares = ({name: 0 for name, _ in theirs.named_parameters()} for _ in range(2))
+    for t in range(1, 9):
+        theirs.zero_grad()
+        spiking(theirs, t - 1).backward()
+        for name, parameter in theirs.named_parameters():
+            # Wortsman et al.'s algorithm 2, whose bias correction is in the betas.
+            w, g, (a, b) = parameter.data, parameter.grad, (x * (1 - x ** (t - 1)) / (1 - x**t) for x in (0.9, 0.98))
+            m = means[name] = a * means[name] + (1 - a) * g
+            v = squares[name] = b * squares[name] + (1 - b) * g * g
+            slowdowns.append(max(1.0, (g * g / v.clamp(min=1e-12)).mean().sqrt().item()))
+            w -= 0.002 / slowdowns[-1] * (m / (v.sqrt() + 1e-6) + 0.1 * (w.ndim > 1) * w)
+    optimizer = optim.StableAdamW(0.002, betas=(0.9, 0.98), weight_decay=0.1, max_grad_norm=None)
+    trainer = Trainer(model, spiking, optimizer, precision="fp32", loss_scaler=optim.LossScaler(128))
+    for step in range(8):
+        trainer.step([step])
+    assert min(slowdowns) == 1 and max(slowdowns) > 2
+    torch.testing.assert_close(model.state_dict(), theirs.float().state_dict(), atol=1e-6, rtol=0)
 
 
 def test_the_norm_of_millions_of_elements_keeps_its_digits():

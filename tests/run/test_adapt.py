@@ -11,12 +11,12 @@ import transformers
 
 from pretrain.config.data import DataSettings
 from pretrain.data import load_tokenizer
-from pretrain.data.extend import extend_tokenizer
-from pretrain.data.tokenizer_files import BERT_ROLES, word_piece
+from pretrain.data.tokenize.extend import extend_tokenizer
+from pretrain.data.tokenize.loading import BERT_ROLES, word_piece
 from pretrain.errors import UserError
 from pretrain.parallel import Group
-from tests.evaluate.published import BASES, FAMILIES, TEXT, TINY_BERT, printed, publish
 from tests.helpers import cli, hub_model, launch, metrics, shared, weights
+from tests.published import BASES, FAMILIES, TEXT, TINY_BERT, printed, publish
 
 SHORT = ["--max-seq-length", 32, "--global-batch-size", 4, "--eval-samples", 8, "--max-steps", 4, "--device", "cpu"]
 DOMAIN = ["thrombosis", "warfarin", "embolus"]

@@ -20,9 +20,9 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from pretrain.cli.flags import parse
 from pretrain.config.settings import Settings
 from pretrain.parallel import Group
-from pretrain.run import dashboard
-from pretrain.run.examples import Examples
-from pretrain.run.job import build_job
+from pretrain.run.logging import dashboard
+from pretrain.run.logging.filled_masks import filled_masks
+from pretrain.run.setup import build_job
 from tests.helpers import BIN, cli, metrics, start
 
 CURVE = (255, 112, 67)  # TensorBoard's colour for the first run
@@ -119,9 +119,9 @@ def test_examples_are_held_out_text_with_the_models_guesses(small):
     job.model.decoder[1].data[tokenizer.encode(["the"])[0]] = 100
     samples = []
     for batch in held_out.batches(0, 1, 1):
-        batch.input_ids[batch.mlm_positions] = batch.mlm_labels
+        batch.input_ids[batch.targets] = batch.labels
         samples.append(tokenizer.decode(batch.input_ids))
-    lines = Examples(held_out, tokenizer).filled(job.engine)
+    lines = filled_masks(job.objective, job.data)
     assert len(lines) == 3
     for line in lines:
         truth, masks = re.subn(r"\[(?:the ≠ (.+?)|(the))\]", r"\1\2", line)
@@ -168,4 +168,5 @@ def test_the_page_draws_a_curve_in_every_chart(server, tmp_path):
     page = matplotlib.image.imread(tmp_path / "page.png")[80:, 380:, :3] * 255  # without the title and the side bar
     curve, ink = (np.abs(page - CURVE) < 8).all(-1), (page < 235).any(-1)
     charts = [curve[rows, columns] for columns in runs(curve.any(0)) for rows in runs(ink[:, columns].any(1))]
-    assert len(charts) == 12 and all(runs(chart.any(0)) for chart in charts)
+    # A slow step leaves its chart, so a curve of times may have gaps.
+    assert len(charts) == 12 and all(chart.any(0).sum() > 100 for chart in charts)

@@ -9,7 +9,7 @@ from pretrain.cli.flags import parse
 from pretrain.config.settings import Settings
 from pretrain.errors import UserError
 from pretrain.parallel import Group
-from pretrain.run.job import build_job
+from pretrain.run.setup import build_job
 from tests.data.corpora import SAMPLES, held_out, write_documents, write_vocabulary
 from tests.helpers import cli, launch, metrics, padded, weights
 
@@ -32,7 +32,7 @@ def job(flags):
     return build_job(parse(Settings, flags), Group())
 
 
-@pytest.mark.parametrize("model", ["tiny", "mini"])
+@pytest.mark.parametrize("model", ["tiny", "mini", "modern-tiny", "modern-mini"])
 def test_in_stock_transformers_the_start_already_reads_its_neighbours(chain, tmp_path, model):
     accuracies = {}
     for start in ("neighbours", "corpus"):
@@ -40,15 +40,21 @@ def test_in_stock_transformers_the_start_already_reads_its_neighbours(chain, tmp
         assert metrics(tmp_path / start, "learning_rate") == [0]
         (batch,) = held_out(job([*chain, "--weight-init", "bert"]).data)
         arguments = padded(batch)
-        logits = transformers.BertForMaskedLM.from_pretrained(tmp_path / start / "model")(**arguments).logits
-        accuracies[start] = (logits.argmax(2) == arguments["labels"]).sum() / len(batch.mlm_labels)
+        logits = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / start / "model")(**arguments).logits
+        accuracies[start] = (logits.argmax(2) == arguments["labels"]).sum() / len(batch.labels)
     assert accuracies["neighbours"] < 0.1 and accuracies["corpus"] > 0.4
+
+
+def test_a_modernbert_of_the_first_release_keeps_the_start_that_it_had(chain):
+    flags = [*chain, "--model", "modern-tiny"]
+    old, plain, new = (job(flags + more).model for more in (["--conventions=1"], ["--weight-init=neighbours"], []))
+    assert old.decoder[0].equal(plain.decoder[0]) and not old.decoder[0].equal(new.decoder[0])
 
 
 def test_it_trains_on_more_masks_and_is_scored_on_the_usual_ones(chain):
     fast, usual = job(chain), job([*chain, "--mask-rate", "0.15", "--weight-init", "bert"])
-    assert [len(each.batches(0)[0].mlm_labels) for each in (fast, usual)] == [6 * 9, 6 * 4]
-    assert held_out(fast.data)[0].mlm_positions.tolist() == held_out(usual.data)[0].mlm_positions.tolist()
+    assert [len(each.batches(0)[0].labels) for each in (fast, usual)] == [6 * 9, 6 * 4]
+    assert held_out(fast.data)[0].targets.tolist() == held_out(usual.data)[0].targets.tolist()
 
 
 def test_only_training_text_is_counted(chain):

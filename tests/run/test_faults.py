@@ -5,11 +5,12 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 import time
 
 import pytest
 
-from pretrain.run.watchdog import blame
+from pretrain.run.supervision.watchdog import blame
 from tests.cluster.faults import RUN, STEPS, Rig, assert_as_unbroken, checkpoints, errors, is_gone, status, wait_for
 from tests.helpers import cli, finish, metrics, python_command, start, weights
 
@@ -130,11 +131,60 @@ def test_a_long_start_is_no_stall_and_a_second_job_is_refused_meanwhile(flags, r
     assert "ZeroDivisionError" in output and "--stall-timeout" not in output
 
 
+@pytest.mark.parametrize(
+    ("command", "moment", "naming"),
+    [
+        ([], "first broadcast", "the first broadcast of the weights over gloo"),
+        pytest.param([], "first sum", "the first collective", marks=pytest.mark.long),
+        (["check"], "first sum", "the first collective"),
+    ],
+)
+def test_a_hang_in_the_first_collective_ends_the_job_and_is_named(flags, tmp_path, command, moment, naming):
+    [line] = errors(Rig(tmp_path, (moment, 1, "block")).run(*command, *flags, "--stall-timeout", 5, code=1, env=GLOO))
+    assert naming in line and "--stall-timeout" in line and "NCCL_SOCKET_IFNAME" in line
+
+
+def test_an_error_ends_the_job_even_if_closing_its_connections_hangs(flags, tmp_path):
+    rig = Rig(tmp_path, ("step 3", 1, "drift"), ("closing", 0, "block"))
+    output = rig.run(*flags, "--stall-timeout", 5, code=2, env=GLOO)
+    assert "drifted" in errors(output)[0] and "connections did not close" in output
+
+
+@pytest.mark.long
+def test_no_memory_on_another_rank_than_the_first_is_recorded(flags, run, tmp_path):
+    [line] = errors(Rig(tmp_path, ("step 3", 1, "out of memory")).run(*flags, code=2))
+    assert "--micro-batch-size" in line and "rank 1 on" in line and status(run) == ("failed", 2)
+
+
+def test_a_rank_that_falls_back_is_named_and_all_stay_in_step(flags):
+    ours = ["-m", "pretrain", *flags]
+    output = finish(
+        start(
+            [
+                *python_command(2)[:2],
+                1,
+                sys.executable,
+                *ours,
+                ":",
+                "-np",
+                1,
+                "env",
+                "PRETRAIN_KERNELS=0",
+                sys.executable,
+                *ours,
+            ]
+        )
+    )
+    assert f"warning: for rank 1 on {socket.gethostname()}, PRETRAIN_KERNELS is 0, so plain torch trains" in output
+    assert "plain torch with SDPA" in output and "fused" not in output
+
+
 def test_blame_falls_on_the_rank_that_the_others_wait_for():
     hosts, waits, works = ["a", "b", "c"], {"collectives": 8, "waiting": True}, {"collectives": 7, "waiting": False}
     assert blame({0: waits, 2: waits}, hosts) == "rank 1 on b is not answering"
     assert blame({0: waits, 1: waits, 2: works}, hosts) == "rank 2 on c is stuck"
     assert "network" in blame({0: waits, 1: waits, 2: waits}, hosts)
+    assert "rank 1 on b is stuck on the GPU" in blame({0: works, 1: works | {"gpu_done": False}, 2: works}, hosts)
     assert blame({0: works}, ["a"]) == "rank 0 on a is stuck"
 
 
@@ -192,7 +242,8 @@ def test_one_process_leaves_on_a_signal_and_on_a_second_ctrl_c(small, flags, run
     cli(*small, *RUN, "--output-dir", tmp_path / "unbroken")
     assert weights(run) == weights(tmp_path / "unbroken")
 
-    program = "import time, pretrain.run.signals as s\nwith s.Signals() as noted:\n print(flush=True)\n"
+    program = "import time, pretrain.run.supervision.signals as s\ns.leave_at_once()  # as the command does\n"
+    program += "with s.Signals() as noted:\n print(flush=True)\n"
     program += " while not noted.received: time.sleep(0.01)\n print(flush=True)\n time.sleep(600)"
     job = start([*python_command(1), "-c", program])
     for _ in range(2):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import ROOT, cli, launch, metrics, weights
+from tests.helpers import cli, launch, metrics, weights
 
 pytestmark = pytest.mark.gpu
 
@@ -24,26 +24,3 @@ def test_a_run_follows_the_cpus_and_learns(model, tmp_path):
     assert metrics(tmp_path / "gpu", "loss")[:20] == pytest.approx(metrics(tmp_path / "cpu", "loss"), abs=5e-3)
     last = metrics(tmp_path / "gpu")[-1]
     assert last["eval_mlm_loss"] < last["unigram_loss"] - 0.6
-
-
-_ONE_RANK = """
-import torch
-from pretrain.parallel import Group, buffers, connect
-from tests.trainer.scenarios import bert_trainer, buckets_leave_during_the_backward_pass, step
-
-torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
-buffers.BUCKET_ELEMENTS = 5000
-trainers = [bert_trainer(group, "bf16", device="cuda") for group in (connect(), Group())]
-losses = [[step(trainer, 2).loss for _ in range(4)] for trainer in trainers]
-assert losses[0] == losses[1]
-buckets_leave_during_the_backward_pass(trainers[0])
-print("over", trainers[0].buffers.transport.name)
-connect().close()
-"""
-
-
-def test_buckets_go_through_nccl_during_the_backward_pass():
-    """One rank, since NCCL refuses two on one GPU."""
-    assert "over nccl" in launch(
-        "-c", _ONE_RANK, cwd=ROOT, env={"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    )

@@ -87,6 +87,7 @@ def test_a_run_that_blows_up_and_then_learns_has_recovered():
         (lambda step: 2.0 ** max(12, 40 - step), []),  # found from far above
         (lambda step: 2.0 ** (16 - step // 300), []),
         (lambda step: 1.0, []),  # bf16 and fp32
+        (lambda step: 65536.0 if step < 50 else 1.0, []),  # resumed in one of those
         (lambda step: 32.0, []),  # the user's choice
         (lambda step: 2.0 ** max(0, 16 - step // 40), ["loss_scale"]),
     ],

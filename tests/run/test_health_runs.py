@@ -1,5 +1,6 @@
 """Real runs, sick and healthy: the log warns of what is wrong and of nothing else, and `report` agrees."""
 
+import contextlib
 import re
 import time
 
@@ -7,21 +8,21 @@ import psutil
 import pytest
 
 import pretrain.run.job
-from pretrain.errors import DivergedError
+from pretrain.errors import DivergedError, UserError
 from pretrain.run.folder import RunFolder
-from pretrain.run.report.review import review
-from pretrain.run.report.words import describe
+from pretrain.tools.report.review import review
+from pretrain.tools.report.words import describe
 from tests.helpers import ROOT, cli, finish, hub_model, launch, metrics, python_command, shared, start
 
 SLOWED = """
 import sys, time
 from pretrain.cli import main
 from pretrain.parallel import launcher
-from pretrain.trainer.masked_lm import MaskedLMEngine
 
-backward = MaskedLMEngine.backward
+from pretrain.engines.autograd import AutogradEngine
+backward = AutogradEngine.backward
 if launcher.detect().rank == 1:
-    MaskedLMEngine.backward = lambda *arguments: time.sleep(0.1) or backward(*arguments)
+    AutogradEngine.backward = lambda *arguments: time.sleep(0.1) or backward(*arguments)
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -58,8 +59,10 @@ def test_a_rate_a_thousand_times_too_high_in_fp16(model, train, tmp_path, caplog
     assert text.startswith("the loss has diverged") and "too high" in text and "loss scale is collapsing" in text
 
 
-def test_a_rate_a_thousand_times_too_high_in_fp32(model, train):
-    text = train(*model, "--learning-rate", 2, "--max-steps", 100, "--fp32")
+def test_a_rate_a_thousand_times_too_high_in_fp32(model, train, tmp_path, caplog):
+    with contextlib.suppress(UserError):  # unless the decay has brought it back below a blind guess
+        train(*model, "--learning-rate", 2, "--max-steps", 100, "--fp32")
+    text = verdict(tmp_path / "run", caplog.text)
     assert text.startswith("the loss has diverged") and "from 2 to about 0.002" in text and "scale" not in text
 
 

@@ -8,14 +8,14 @@ import psutil
 import pytest
 
 from pretrain.errors import UserError
-from pretrain.run import lock
-from pretrain.run.lock import Lock
+from pretrain.run.supervision import lock
+from pretrain.run.supervision.lock import Lock
 from tests.cluster.faults import is_gone, wait_for
 from tests.helpers import finish, start
 
 HOLD = """
 import pathlib, sys, time
-from pretrain.run import lock
+from pretrain.run.supervision import lock
 lock.BEAT_SECONDS, lock.DEAD_SECONDS = 0.05, 0.5
 if sys.argv[2] == "elsewhere":
     lock._pid_space = lambda: "another node"
@@ -80,6 +80,7 @@ def test_a_dead_jobs_lock_is_taken_over(path, hold, monkeypatch, where, patience
 def test_a_torn_lock_is_taken_over_by_one_job_of_several(path, monkeypatch, text):
     monkeypatch.setattr(lock, "DEAD_SECONDS", 0.3)
     path.parent.mkdir()
+    path.with_name("status.json").touch()  # in a folder with no run, it might be the user's own file
     path.write_text(text)
     rivals, together = [Lock(path) for _ in range(3)], threading.Barrier(3)
 

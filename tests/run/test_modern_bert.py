@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from pretrain.errors import UserError
-from pretrain.model import Inputs, ModelConfig, build_model, choose_ops
-from pretrain.model.stock import load_stock, read_stock_config
+from pretrain.model import Inputs, build_model, choose_ops, parse_config
+from pretrain.model.io.huggingface import load_stock, read_stock_config
 from tests.helpers import SMALL_MODEL, cli, hub_model, metrics, padded, random_batch, weights
 
 BASE = "answerdotai/ModernBERT-base"
@@ -106,14 +106,13 @@ def test_what_it_cannot_do_is_refused(flags, flag, message, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"mlp_bias": True}, "mlp_bias"),
-        ({"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "not yarn"),
+        ({"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "Missing required keys"),
         ({"layer_types": ["full_attention"]}, "layer_types"),
     ],
 )
-def test_another_architecture_is_refused_by_name(change, message):
+def test_an_unsound_config_is_refused_by_name(change, message):
     with pytest.raises(UserError, match=message):
-        ModelConfig.parse(SMALL_MODEL | {"model_type": "modernbert"} | change)
+        parse_config(SMALL_MODEL | {"model_type": "modernbert"} | change)
 
 
 def largest_gap(source, lengths):

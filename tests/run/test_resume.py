@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pretrain.errors import UserError
+from pretrain.run.logging.run_logger import RunLogger
 from pretrain.run.loop import Loop
-from pretrain.run.reporter import Reporter
-from pretrain.run.watchdog import Watchdog
+from pretrain.run.supervision.watchdog import Watchdog
 from tests.helpers import cli, launch, metrics, weights
 
 STEPS = 14
@@ -182,7 +182,7 @@ def test_a_run_outlives_the_folder_that_it_began_from(flags, unbroken, tmp_path,
 def test_a_best_checkpoint_whose_evaluation_was_cut_short_is_kept(flags, tmp_path, monkeypatch):
     losses = iter([None, 1.0, 2.0, 3.0])  # None is what a signal leaves
     monkeypatch.setattr(Loop, "_evaluate", lambda _: (loss := next(losses)) and {"eval_mlm_loss": loss})
-    monkeypatch.setattr(Reporter, "step", lambda *_: None)
+    monkeypatch.setattr(RunLogger, "step", lambda self, row, **_: setattr(self._job.state, "healthy_step", row["step"]))
     run = [*flags, "--keep-every", 100, "--keep-last", 1, "--checkpoint-every", 2, "--output-dir", tmp_path]
     cli(*run, "--stop-at-step", 6)
     cli(*run, "--stop-at-step", 13)
@@ -238,7 +238,7 @@ def test_the_last_few_the_best_and_the_permanent_are_kept(flags, tmp_path):
     spoil = ["--learning-rate", 1, "--warmup-proportion", 1, "--precision", "fp32", "--eval-every", 1]
     cli(*flags, *spoil, "--output-dir", tmp_path, "--checkpoint-every", 1, "--keep-last", 2, "--keep-every", 9)
     best = min(metrics(tmp_path), key=lambda row: row["eval_mlm_loss"])["step"]
-    assert best < 9 and saved(tmp_path) == [best, 9, 13, 14]
+    assert best < 9 and saved(tmp_path) == [best, 9, 12, 13, 14]  # 12 is the last that is known to be healthy
 
 
 def test_a_second_phase_needs_a_finished_run_or_a_named_checkpoint(flags, unbroken, tmp_path):

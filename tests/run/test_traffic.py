@@ -13,7 +13,7 @@ class Counting(Group, Transport):
         super().__init__()
         self.reductions = 0
 
-    def transport(self, device):
+    def _connect(self, device):
         return self
 
     def all_reduce(self, tensor):

@@ -150,7 +150,7 @@ def test_endless_overflow_fails_the_run_and_says_why(small, tmp_path):
     ("values", "cause"),
     [
         ({"model_type": "gpt2"}, "is a gpt2 model"),
-        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"hidden_act": "unheard-of"}, "unheard-of"),
         ({"num_attention_heads": 5}, "multiple of num_attention_heads"),
         ({"max_position_embeddings": 16}, "--max-seq-length 32 is beyond the model's 16 positions"),
         ({"vocab_size": 100}, "tokenizer has 400 tokens, but the model's vocab_size is 100"),
@@ -172,12 +172,3 @@ def test_on_a_gpu_a_run_learns_and_resumes_exactly(tmp_path, precision):
     for extra in (["--stop-at-step", 33], []):
         launch(*flags, "--output-dir", tmp_path / "broken", *extra)
     assert metrics(tmp_path / "broken", "loss") == metrics(tmp_path / "whole", "loss")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("flags", [[], ["--zero"]])
-def test_two_gpus_over_nccl_match_one_cpu(small, alone, tmp_path, flags):
-    if pytest.importorskip("torch").cuda.device_count() < 2:
-        pytest.skip("needs two CUDA devices")
-    launch("-m", "pretrain", *small, *EXACT, *flags, "--device", "cuda", "--output-dir", tmp_path, ranks=2)
-    assert metrics(tmp_path, "loss") == pytest.approx(metrics(alone, "loss"), abs=1e-3)

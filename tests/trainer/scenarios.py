@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from pretrain import Trainer, optim
-from pretrain.model import Bert, Ops
-from pretrain.model.config import BertConfig
-from pretrain.model.start import start_as_published
+from pretrain.model import Ops
+from pretrain.model.families.bert.config import BertConfig
+from pretrain.model.families.bert.model import Bert
+from pretrain.model.init.weight_init import init_as_published
 from pretrain.parallel import Group, buffers, connect
-from pretrain.trainer.masked_lm import MaskedLMEngine, weigh
-from tests.helpers import SMALL_MODEL, random_batch
+from pretrain.parallel.backends import mpi_transport
+from tests.helpers import SMALL_MODEL, masked_lm_engine, random_batch, weigh
 
 WORDS = 90
 SCHEDULE = optim.WarmupSchedule("linear", 1e-2, 10, 2)
@@ -19,8 +20,8 @@ SCHEDULE = optim.WarmupSchedule("linear", 1e-2, 10, 2)
 
 def bert_trainer(group, precision="fp16", dropout=0.1, ops=None, device="cpu", **options):
     model = Bert(BertConfig(vocab_size=WORDS, **SMALL_MODEL).with_dropout(dropout))
-    start_as_published(model, seed=group.rank)  # the trainer must give every rank the first one's weights
-    engine = MaskedLMEngine(model.to(device), precision, ops)
+    init_as_published(model, seed=group.rank)  # the trainer must give every rank the first one's weights
+    engine = masked_lm_engine(model.to(device), precision, ops)
     return Trainer(model, engine, precision=precision, reduction="sum", group=group, **options)
 
 
@@ -67,21 +68,27 @@ def an_overflow_on_one_rank_skips_the_update_on_all(group, device="cpu", **optio
     assert not following.skipped and following.learning_rate == result.learning_rate == SCHEDULE(3)
 
 
-def ranks_only_split_the_work(group, optimizer, tolerance=1e-5, precision="fp32", **options):
-    """Against one process that takes every rank's micro-batches. The last rank has fewer than the others."""
-    common = {"precision": precision, "dropout": 0, "ops": Ops(), "optimizer": optimizer}
+def ranks_only_split_the_work(group, optimizer, tolerance=1e-4, precision="fp32", ops=None, steps=4, **options):
+    """Against one process that takes every rank's micro-batches. The last rank has fewer than the others.
+
+    `tolerance` is a share of the moments, and of how far the weights have moved.
+    """
+    common = {"precision": precision, "dropout": 0, "ops": ops or Ops(), "optimizer": optimizer}
     together, alone = bert_trainer(group, **common, **options), bert_trainer(Group(), **common)
-    for number in range(4):
+    first = together.state_dict()["model"]
+    for number in range(steps):
         batches = [random_batch([9, 14], WORDS, (number, each)) for each in range(2 * group.size - 2 + number % 2)]
         weighted = weigh(batches, Group())
         result = together.step([*weighted, None, None][2 * group.rank : 2 * group.rank + 2])
         expected = alone.step(weighted)
         assert (result.loss, result.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=tolerance)
     ours, theirs = together.state_dict(), alone.state_dict()
-    torch.testing.assert_close(ours["moments"], theirs["moments"], atol=tolerance, rtol=0)
-    torch.testing.assert_close(ours["model"], theirs["model"], atol=10 * tolerance, rtol=0)
+    moved = ({name: state["model"][name] - first[name] for name in first} for state in (ours, theirs))
+    for one, other in [*zip(ours["moments"], theirs["moments"], strict=True), tuple(moved)]:
+        one, other = (torch.cat([each.flatten() for each in tensors.values()]) for tensors in (one, other))
+        assert (one - other).norm() < tolerance * other.norm(), f"{(one - other).norm() / other.norm():.2g}"
     assert len({tuple(each) for each in group.gather(together.buffers.checksum())}) == 1
-    share = len(together.updater.moments[0]) / len(together.buffers.values)
+    share = len(together.optimizer_state.moments[0]) / len(together.buffers.values)
     assert share == (1 / group.size if options.get("zero") else 1)
 
 
@@ -100,13 +107,14 @@ if __name__ == "__main__":
     for post_accumulation, accumulation in itertools.product([True, False], [1, 8]):
         internal_equals_external(group, post_accumulation, accumulation, own_schedule=True, own_scaler=True)
     buffers.BUCKET_ELEMENTS = 5000  # several buckets, which cut through tensors
+    mpi_transport._PIECE = 2100  # and several messages for each
     for zero, post_accumulation in itertools.product([False, True], repeat=2):
         options = {"zero": zero, "allreduce_post_accumulation": post_accumulation}
         an_overflow_on_one_rank_skips_the_update_on_all(group, **options)
-        for optimizer in (optim.Adam(1e-2, epsilon=1e-4), optim.Lamb(1e-2, epsilon=1e-4)):
+        for optimizer in (kind(1e-2, epsilon=1e-4) for kind in (optim.Adam, optim.Lamb, optim.StableAdamW)):
             ranks_only_split_the_work(group, optimizer, **options)
-    ranks_only_split_the_work(group, optim.Adam(1e-3), 2e-3, "fp16", allreduce_16_bit=True, zero=True)
-    ranks_only_split_the_work(group, optim.Adam(1e-3), 2e-2, "bf16", allreduce_16_bit=True)
+    ranks_only_split_the_work(group, optim.Adam(1e-3, epsilon=1e-3), 2e-3, "fp16", allreduce_16_bit=True, zero=True)
+    ranks_only_split_the_work(group, optim.Adam(1e-3, epsilon=1e-3), 2e-2, "bf16", allreduce_16_bit=True)
     buckets_leave_during_the_backward_pass(bert_trainer(group, "fp32"))
     group.on_root(lambda: print("all scenarios passed"))
     group.close()

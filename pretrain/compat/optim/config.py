@@ -30,7 +30,7 @@ class _OptimizerConfig:
             settings = _checked(group)
             unknown = settings.keys() - self.defaults.keys() - {"params"}
             require(not unknown, f"{name} has no setting {', '.join(sorted(unknown))}")
-            self.params.append({**group, **settings})
+            self.params.append({**self.defaults, **settings})
 
     def _settings_of(self, weight: str) -> dict[str, Any]:
         """The last group that names the weight wins."""
@@ -100,4 +100,5 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
             require(is_number(value) and value >= 0, f"'{key}' must be a number >= 0, not {value!r}")
         elif key == "max_norm_clip":
             require(is_number(value) and value > 0, f"'{key}' must be a number > 0, not {value!r}")
-    return {"lambda" if key == "lambda_coef" else key: value for key, value in settings.items()}
+    checked = {"lambda" if key == "lambda_coef" else key: value for key, value in settings.items()}
+    return checked | ({"lambda": settings["lambda_coef"]} if "lambda_coef" in settings else {})

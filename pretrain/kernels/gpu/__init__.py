@@ -1,1 +1,1 @@
-"""Fused GPU kernels in Triton. None uses atomics, so a run repeats bit for bit. Importing them needs `triton`."""
+"""Fused GPU kernels in Triton. None uses atomics, so a run repeats bit for bit."""

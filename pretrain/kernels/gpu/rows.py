@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pretrain.kernels.gpu.noise import dropped, read_seed
+from pretrain.kernels.gpu.dropout import dropped, read_seed
 
 
 @triton.jit
@@ -26,13 +26,13 @@ def _read(pointers: tensor, real: tensor) -> tensor:
 
 @triton.jit(do_not_specialize=["count"])
 def add_norm(
-    out: tensor, unit: tensor, spread: tensor, total: tensor,
+    out: tensor, x_hat: tensor, rstd: tensor, total: tensor,
     x: tensor, x_bias: tensor, residual: tensor, weight: tensor, bias: tensor, count: tensor, seed: tensor,
     EPSILON: constexpr, RATE: constexpr, WIDTH: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """total = dropout(x + x_bias) + residual, and out = norm(total).
 
-    For the backward pass, `unit` gets the rows before weight and bias, and `spread` their reciprocal deviations.
+    For the backward pass, `x_hat` gets the rows before weight and bias, and `rstd` their reciprocal deviations.
     """
     rows, columns, real = _tile(tl.program_id(0), count, 0, WIDTH, ROWS, COLUMNS)
     at = rows * WIDTH + columns
@@ -47,8 +47,8 @@ def add_norm(
     v = tl.where(real, v - tl.sum(v, 1, keep_dims=True) / WIDTH, 0.0)
     scale = tl.rsqrt(tl.sum(v * v, 1, keep_dims=True) / WIDTH + EPSILON)
     v *= scale
-    tl.store(spread + rows, scale, rows < count)
-    tl.store(unit + at, v, real)
+    tl.store(rstd + rows, scale, rows < count)
+    tl.store(x_hat + at, v, real)
     v *= _read(weight + columns, columns < WIDTH)
     if bias is not None:
         v += _read(bias + columns, columns < WIDTH)
@@ -58,27 +58,27 @@ def add_norm(
 @triton.jit(do_not_specialize=["count"])
 def add_norm_backward(
     d_x: tensor, d_residual: tensor, partial: tensor,
-    d_out: tensor, d_total: tensor, unit: tensor, spread: tensor, weight: tensor, count: tensor, seed: tensor,
+    d_out: tensor, d_total: tensor, x_hat: tensor, rstd: tensor, weight: tensor, count: tensor, seed: tensor,
     RATE: constexpr, WIDTH: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """`partial` is [programs, 3, WIDTH]: the gradients of weight, bias and x_bias."""
     d_weight, d_bias = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     d_x_bias, each = tl.zeros([ROWS, COLUMNS], tl.float32), tl.arange(0, COLUMNS)
-    gain, noise = _read(weight + each, each < WIDTH)[None, :], read_seed(seed)
+    gain, rng = _read(weight + each, each < WIDTH)[None, :], read_seed(seed)
     for block in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
         rows, columns, real = _tile(tl.cast(block, tl.int32), count, 0, WIDTH, ROWS, COLUMNS)
         at = rows * WIDTH + columns
-        d, u = _read(d_out + at, real), _read(unit + at, real)
+        d, u = _read(d_out + at, real), _read(x_hat + at, real)
         d_weight += d * u
         d_bias += d
         d *= gain
         d -= (tl.sum(d, 1, keep_dims=True) + u * tl.sum(d * u, 1, keep_dims=True)) / WIDTH
-        d *= _read(spread + rows, rows < count)
+        d *= _read(rstd + rows, rows < count)
         if d_total is not None:
             d += _read(d_total + at, real)
         if d_residual is not None:
             tl.store(d_residual + at, d, real)
-        d = dropped(d, rows, columns, noise, RATE)
+        d = dropped(d, rows, columns, rng, RATE)
         tl.store(d_x + at, d, real)
         d_x_bias += d
     mine = partial + tl.program_id(0) * 3 * WIDTH + each
@@ -175,10 +175,10 @@ def cross_entropy(
         v = _read(row + columns, columns < WIDTH) + tl.load(bias + columns, columns < WIDTH, -1e30)
         higher = tl.maximum(top, tl.max(v))
         top, whole = higher, whole * tl.exp(top - higher) + tl.sum(tl.exp(v - higher))
-    log_sum, gain = top + tl.log(whole), tl.where(real, tl.load(scale), 0.0)
-    tl.store(losses + number, tl.where(real, log_sum - right, 0.0))
+    row_lse, gain = top + tl.log(whole), tl.where(real, tl.load(scale), 0.0)
+    tl.store(losses + number, tl.where(real, row_lse - right, 0.0))
     tl.debug_barrier()  # every thread has read the right word's logit
     for start in range(0, WIDTH, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         v = _read(row + columns, columns < WIDTH) + tl.load(bias + columns, columns < WIDTH, -1e30)
-        tl.store(row + columns, (tl.exp(v - log_sum) - (columns == label).to(tl.float32)) * gain, columns < WIDTH)
+        tl.store(row + columns, (tl.exp(v - row_lse) - (columns == label).to(tl.float32)) * gain, columns < WIDTH)

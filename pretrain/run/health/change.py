@@ -3,12 +3,12 @@
 import math
 
 from pretrain.run.health.facts import Facts
-from pretrain.run.health.rule import Row
+from pretrain.run.metric_rows import Row, eval_loss, loss_name
 
 
 def eval_losses(row: Row, facts: Facts) -> dict[str, float | None]:
     """By the name of the set. The first set's column has no suffix."""
-    return {name: row.get(f"eval_mlm_loss{f'/{name}' if n else ''}") for n, name in enumerate(facts.eval_sets)}
+    return {name: eval_loss(row, f"/{name}" * bool(n)) for n, name in enumerate(facts.eval_sets)}
 
 
 def before_and_after(row: Row, facts: Facts) -> list[str]:
@@ -16,10 +16,13 @@ def before_and_after(row: Row, facts: Facts) -> list[str]:
     if not facts.eval_before:
         return []
     width = max(map(len, facts.eval_sets))
-    lines = [f"Held-out loss, before training and at step {row['step']:,}:"]
+    lines = [f"Held-out {loss_name(row)}, before training and at step {row['step']:,}:"]
     afters = eval_losses(row, facts)
     for name, value in eval_losses(facts.eval_before, facts).items():
         before, after = (math.nan if each is None else each for each in (value, afters[name]))
         word = "unchanged" if abs(after - before) < 0.01 else "learned" if after < before else "forgotten"
         lines.append(f"  {name:{width}}  {before:.3f} -> {after:.3f}  ({after - before:+.3f}, {word})")
+    first, last = (each.get("eval_pair_accuracy") for each in (facts.eval_before, row))
+    if first is not None and last is not None:
+        lines.append(f"Minimal pairs right: {first:.1%} -> {last:.1%}")
     return lines

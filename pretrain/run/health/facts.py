@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
@@ -12,7 +11,6 @@ from pretrain.files import write_json
 from pretrain.run.folder import RunFolder
 
 VERSION = 1
-_FILE = "health.json"
 
 
 @dataclass(frozen=True)
@@ -32,13 +30,12 @@ class Facts:
     crowded: bool = False  # more ranks than cores
 
     def write(self, folder: RunFolder) -> None:
-        before = {name: v if v is not None and math.isfinite(v) else None for name, v in self.eval_before.items()}
-        write_json(folder.path / _FILE, {"version": VERSION, **dataclasses.asdict(self), "eval_before": before})
+        write_json(folder.health, {"version": VERSION, **dataclasses.asdict(self)})
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Facts | None":
         """None before the run has written them."""
-        path = folder.path / _FILE
+        path = folder.health
         if not path.is_file():
             return None
         try:
@@ -46,5 +43,5 @@ class Facts:
             if values["version"] > VERSION:
                 raise UserError(f"{path} was written by a newer release of pretrain")
             return TypeAdapter(cls).validate_python(values)
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             raise UserError(f"{path} is damaged: delete it") from None

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from pretrain.run.health.facts import Facts
-from pretrain.run.health.rule import Problem, Row, Rule, Trend
+from pretrain.run.health.rule import Problem, Rule, Trend
+from pretrain.run.metric_rows import Row, eval_loss, further_losses, is_evaluated
 
 _SETTLED = 20  # steps before the trend is trusted
 _FAR = 20  # a learning rate this many times off the usual one is the prime suspect
@@ -76,9 +77,12 @@ class ScaleCollapse(Rule):
 
     title = "the loss scale is collapsing"
     highest: float = 0.0
+    last: float = 0.0
 
     def look(self, row: Row, loss: float | None, trend: Trend, facts: Facts) -> Problem | None:
-        scale = row["loss_scale"]
+        scale, before, self.last = row["loss_scale"], self.last or self.highest, row["loss_scale"]
+        if scale == 1 and before > 2:  # no halving does this: the run was resumed in a precision without a scale
+            self.highest, self.active = scale, False
         if scale >= 1024:
             self.active = False
         if scale > self.highest:
@@ -100,19 +104,19 @@ class Stuck(Rule):
 
     def look(self, row: Row, loss: float | None, trend: Trend, facts: Facts) -> Problem | None:
         step = row["step"]
-        if "eval_mlm_loss" not in row:
+        if not is_evaluated(row):
             # A long run's first evaluation is hours away. In training, copying the input is worth about 0.5.
             due = step % 2000 == 0 and not self.evaluated and step >= min(facts.warmup_steps, 10_000)
             if due and facts.unigram_loss and trend.level > facts.unigram_loss - 0.6:
                 return _at_unigram("training", trend.level, facts.unigram_loss, facts)
             return None
-        self.evaluated, held_out, unigram = True, row["eval_mlm_loss"], row["unigram_loss"]
+        self.evaluated, held_out, unigram = True, eval_loss(row), row["unigram_loss"]
         if held_out is None or unigram is None or not math.isfinite(held_out):
             return None
         too_low = facts.learning_rate * _FAR <= facts.usual_learning_rate
         suspect = too_low or facts.learning_rate >= _FAR * facts.usual_learning_rate
         due = step >= (_SETTLED if suspect else 300) and step >= min(facts.warmup_steps, 10_000)
-        before = facts.eval_before.get("eval_mlm_loss")
+        before = eval_loss(facts.eval_before)
         if due and too_low and before is not None and abs(held_out - before) < 0.02:
             evidence = f"held-out loss is {held_out:.3f}, and was {before:.3f} before training"
             return Problem(evidence, _raise_the_rate(facts))
@@ -121,6 +125,29 @@ class Stuck(Rule):
             self.active = False
         elif due and (before is None or held_out > before - 0.1):
             return _at_unigram("held-out", held_out, unigram, facts)
+        return None
+
+
+@dataclass
+class AtBaseline(Rule):
+    """Where the watched loss is a helper's, as a generator's is, the model's own can fail while that one falls."""
+
+    title = "the model does no better than a blind guess"
+
+    def look(self, row: Row, loss: float | None, trend: Trend, facts: Facts) -> Problem | None:
+        if not is_evaluated(row):
+            return None
+        for name, (held_out, baseline) in further_losses(row).items():
+            if not baseline:
+                continue
+            if held_out < 0.98 * baseline:
+                self.active = False
+            elif row["step"] >= max(300, min(facts.warmup_steps, 10_000)):
+                return Problem(
+                    f"held-out {name} is {held_out:.3f}, and a blind guess gives {baseline:.3f}",
+                    "If it had been lower, the model has collapsed: roll back with --resume-from and a third of the "
+                    "--learning-rate. Otherwise try a lower rate or a longer warmup.",
+                )
         return None
 
 
@@ -135,7 +162,7 @@ class Overfitting(Rule):
     least_gap: float | None = None
 
     def look(self, row: Row, loss: float | None, trend: Trend, facts: Facts) -> Problem | None:
-        held_out = row.get("eval_mlm_loss")
+        held_out = eval_loss(row)
         if held_out is None or not math.isfinite(held_out) or trend.steps < _SETTLED:
             return None
         if self.best is None or held_out < self.best:

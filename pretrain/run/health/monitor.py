@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pretrain.run.health.facts import Facts
-from pretrain.run.health.learning import Divergence, Overfitting, ScaleCollapse, Spike, Stuck
+from pretrain.run.health.learning import AtBaseline, Divergence, Overfitting, ScaleCollapse, Spike, Stuck
 from pretrain.run.health.pace import SlowRank, StarvedLoader
-from pretrain.run.health.rule import Row, Rule, Trend
+from pretrain.run.health.rule import Rule, Trend
+from pretrain.run.metric_rows import Row, training_loss
 
 # Causes come before their symptoms. The names are in checkpoints and in TensorBoard's tags.
 _RULES: dict[str, type[Rule]] = {
@@ -16,10 +17,16 @@ _RULES: dict[str, type[Rule]] = {
     "overfitting": Overfitting,
     "spike": Spike,
     "stuck": Stuck,
+    "at_baseline": AtBaseline,
     "slow_rank": SlowRank,
     "starved_loader": StarvedLoader,
 }
-_EXPLAINED_BY = {"spike": ("diverged",), "stuck": ("diverged", "overfitting", "spike"), "overfitting": ("diverged",)}
+_EXPLAINED_BY = {
+    "spike": ("diverged",),
+    "stuck": ("diverged", "overfitting", "spike"),
+    "overfitting": ("diverged",),
+    "at_baseline": ("diverged",),
+}
 
 
 class Finding(NamedTuple):
@@ -43,10 +50,16 @@ class Monitor:
         self.latest: dict[str, Finding] = {}  # of each rule, since this monitor was made
         self._rules = {name: kind(**state.get(name, {})) for name, kind in _RULES.items()}
         self._told: dict[str, int] = state.get("told", {})
+        self._phase: int = state.get("phase", 1)
+        self.is_sound = True  # whether the last row's loss vouches for the weights that gave it
 
     def observe(self, row: Row) -> list[Finding]:
         """What to tell at this step. A rule that has spoken is silent until the run is over twice as long."""
-        loss, step, trend, facts, news = row["mlm_loss"], row["step"], self.trend, self.facts, []
+        if row.get("phase", self._phase) != self._phase:  # other data, masks or lengths have another loss
+            self._phase, self.trend = row["phase"], Trend()
+            self._rules |= {name: _RULES[name]() for name in ("spike", "overfitting")}
+            self._rules["diverged"] = Divergence(active=self._rules["diverged"].active)
+        loss, step, trend, facts, news = training_loss(row), row["step"], self.trend, self.facts, []
         if loss is not None and not math.isfinite(loss):
             loss = None
         if loss == 0:  # a step with no masked word says nothing about the model
@@ -60,6 +73,11 @@ class Monitor:
             if name not in self._told or step >= 2 * self._told[name] + 1000:
                 self._told = self._told | {name: step}
                 news.append(self.latest[name])
+        diverging = self._rules["diverged"]
+        assert isinstance(diverging, Divergence)
+        self.is_sound = not (
+            diverging.wild_steps or diverging.raised_steps or {"diverged", "loss_scale", "spike"} & {*self.standing()}
+        )
         if loss is not None:
             trend.add(loss, row["tokens"] * facts.mask_rate)
         return news
@@ -71,7 +89,7 @@ class Monitor:
     def state(self) -> dict[str, Any]:
         """A copy, in JSON values."""
         rules = {name: vars(rule).copy() for name, rule in self._rules.items()}
-        return {"trend": vars(self.trend).copy(), "told": self._told, **rules}
+        return {"trend": vars(self.trend).copy(), "told": self._told, "phase": self._phase, **rules}
 
     def _is_explained(self, name: str) -> bool:
         return any(self._rules[cause].active for cause in _EXPLAINED_BY.get(name, ()))

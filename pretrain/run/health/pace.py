@@ -4,7 +4,8 @@ from abc import abstractmethod
 from dataclasses import dataclass, fields
 
 from pretrain.run.health.facts import Facts
-from pretrain.run.health.rule import Problem, Row, Rule, Trend
+from pretrain.run.health.rule import Problem, Rule, Trend
+from pretrain.run.metric_rows import Row
 
 _LEAST_LOST = 0.005  # seconds a step; less is the scheduler's noise
 

@@ -2,13 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from pretrain.run.health.facts import Facts
-
-Row = Mapping[str, Any]
+from pretrain.run.metric_rows import Row
 
 
 class Problem(NamedTuple):

@@ -1,0 +1,183 @@
+"""Fine-tuning against Hugging Face's `Trainer`, and pair scoring against a stock loop, in CPU seconds on one thread.
+
+python -m benchmarks.finetune tags --train TRAIN.tsv --test TEST.tsv [--model NAME] [--turns 2]
+python -m benchmarks.finetune pairs --pairs BLIMP/ [--model NAME] [--samples 1340] [--turns 2]
+
+The two sides take turns, so that the machine's ups and downs fall on both alike.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
+TRAINERS = {"Trainer": {}, "Trainer, grouped by length": {"train_sampling_strategy": "group_by_length"}}
+
+
+def our_tags(options: argparse.Namespace) -> dict[str, float]:
+    """With default settings."""
+    from pretrain import finetune
+
+    result = finetune(options.model, train=options.train, test=options.test, device="cpu", seed=options.seed)
+    return {"f1": result.f1, "steps": result.steps, "rate": result.learning_rate}
+
+
+def stock_tags(options: argparse.Namespace) -> dict[str, float]:
+    """The same job: batches of 32 padded to their longest, fused AdamW, fp32, no logging, and no saving."""
+    import seqeval.metrics
+    import transformers
+
+    def read(path: Path) -> list[list[list[str]]]:
+        return [[line.split("\t") for line in block.splitlines()] for block in path.read_text().strip().split("\n\n")]
+
+    def encode(sentences: list[list[list[str]]]) -> list[dict[str, Any]]:
+        words = [[word for word, _ in sentence] for sentence in sentences]
+        encoded, rows = tokenizer(words, is_split_into_words=True, truncation=True, max_length=512), []
+        for row, sentence in enumerate(sentences):
+            owners = encoded.word_ids(row)
+            firsts = [None if word == before else word for before, word in zip([None, *owners], owners, strict=False)]
+            labels = [-100 if word is None else tags.index(sentence[word][1]) for word in firsts]
+            rows.append({name: values[row] for name, values in encoded.items()} | {"labels": labels})
+        return rows
+
+    train, test = read(options.train), read(options.test)
+    tags = sorted({tag for sentence in train + test for _, tag in sentence})
+    transformers.set_seed(options.seed)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    model = transformers.AutoModelForTokenClassification.from_pretrained(options.model, num_labels=len(tags))
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = transformers.TrainingArguments(
+            scratch,
+            per_device_train_batch_size=32,
+            per_device_eval_batch_size=32,
+            learning_rate=options.rate,
+            num_train_epochs=3,
+            warmup_steps=0.1,
+            weight_decay=0.01,
+            optim="adamw_torch_fused",
+            seed=options.seed,
+            use_cpu=True,
+            disable_tqdm=True,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to="none",
+            **TRAINERS[options.side],
+        )
+        collator = transformers.DataCollatorForTokenClassification(tokenizer)
+        trainer = transformers.Trainer(model, arguments, data_collator=collator, train_dataset=encode(train))
+        steps = trainer.train().global_step
+        logits, labels, _ = trainer.predict(encode(test))
+    truth, guesses = (
+        [[tags[tag] for tag in row[own != -100]] for row, own in zip(table, labels, strict=True)]
+        for table in (labels, logits.argmax(2))
+    )
+    return {"f1": seqeval.metrics.f1_score(truth, guesses), "steps": steps}
+
+
+def one_side(options: argparse.Namespace) -> None:
+    """In a process of its own. The work is all but the imports: reading, tokenizing, loading, training and testing."""
+    from transformers import AutoTokenizer, BertForTokenClassification  # noqa: F401
+
+    if options.side == "pretrain":
+        from pretrain import finetune  # noqa: F401
+    else:
+        import seqeval.metrics  # noqa: F401
+        from transformers import Trainer  # noqa: F401
+    started = time.process_time()
+    result = (our_tags if options.side == "pretrain" else stock_tags)(options)
+    print(json.dumps(result | {"work": time.process_time() - started, "process": time.process_time()}))
+
+
+def tags(options: argparse.Namespace) -> None:
+    runs: dict[str, list[dict[str, float]]] = {side: [] for side in ("pretrain", *TRAINERS)}
+    for seed in range(options.turns):
+        for side, done in runs.items():
+            rate = ["--rate", str(runs["pretrain"][0]["rate"])] if side != "pretrain" else []
+            command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--side", side, "--seed", str(seed), *rate]
+            ended = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+            if ended.returncode:
+                sys.exit(ended.stderr)
+            done.append(json.loads(ended.stdout.splitlines()[-1]))
+            print(side, done[-1], file=sys.stderr)
+    means = {side: {key: statistics.fmean(run[key] for run in done) for key in done[0]} for side, done in runs.items()}
+    print(f"{'':28}{'F1':>6}{'steps':>7}{'work':>18}{'whole process':>18}")
+    for side, mean in means.items():
+        times = (f"{mean[key]:.1f} s ({mean[key] / means['pretrain'][key]:.2f}x)" for key in ("work", "process"))
+        print(f"{side:28}{100 * mean['f1']:6.1f}{mean['steps']:7.0f}", *(f"{each:>17}" for each in times))
+
+
+@torch.inference_mode()
+def stock_likelihood(model: Any, tokenizer: Any, sentence: str) -> float:
+    """One batch for the sentence: a copy for each token, with that token masked."""
+    ids = torch.tensor(tokenizer(sentence)["input_ids"])
+    rows, places = torch.arange(len(ids) - 2), torch.arange(1, len(ids) - 1)
+    copies = ids.repeat(len(rows), 1)
+    copies[rows, places] = tokenizer.mask_token_id
+    return model(copies).logits[rows, places].log_softmax(1)[rows, ids[places]].sum().item()
+
+
+def pairs(options: argparse.Namespace) -> None:
+    """Tokenizing and scoring alone, in fp32. Each turn has its own part of the pairs."""
+    import transformers
+
+    from pretrain.config.commands import SourceSettings
+    from pretrain.model import choose_ops
+    from pretrain.model.io import pretrained
+    from pretrain.parallel import Group
+    from pretrain.parallel.devices import take_device
+    from pretrain.tasks.pairs import pair_accuracy
+    from pretrain.tasks.read.minimal_pairs import read_pairs
+
+    name, group, every = options.model, Group(), read_pairs(options.pairs, limit=options.samples)
+    device = take_device("cpu", group)
+    torch.set_num_threads(1)
+    config = pretrained.open_config(name, group)
+    model, ops = pretrained.open_model(config, name, group)[0], choose_ops(config, device, torch.float32)
+    tokenizer = pretrained.open_tokenizer(config, name, SourceSettings(), group)[1]
+    stock = [kind.from_pretrained(name) for kind in (transformers.AutoModelForMaskedLM, transformers.AutoTokenizer)]
+    sides = {
+        "pretrain": lambda part: round(len(part) * pair_accuracy(part, model, ops, tokenizer, group).accuracy),
+        "stock loop": lambda part: sum(
+            stock_likelihood(*stock, good) > stock_likelihood(*stock, bad)
+            for good, bad in zip(part.good, part.bad, strict=True)
+        ),
+    }
+    seconds, right = dict.fromkeys(sides, 0.0), dict.fromkeys(sides, 0)
+    for turn in range(options.turns):
+        own = {key: getattr(every, key)[turn :: options.turns] for key in ("good", "bad", "file_of")}
+        for side, score in sides.items():
+            started = time.process_time()
+            right[side] += score(replace(every, **own))
+            seconds[side] += time.process_time() - started
+    for side, spent in seconds.items():
+        print(f"{side:12}{right[side]} of {len(every)} right in {spent:.1f} s ({spent / seconds['pretrain']:.2f}x)")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    measures = parser.add_subparsers(required=True)
+    for measure in (tags, pairs):
+        own = measures.add_parser(measure.__name__)
+        own.set_defaults(measure=measure, side=None)
+        own.add_argument("--model", default=TINY_BERT)
+        own.add_argument("--turns", type=int, default=2)
+        if measure is pairs:
+            own.add_argument("--pairs", nargs="+", required=True)
+            own.add_argument("--samples", type=int, default=1340)
+            continue
+        for flag in ("--train", "--test"):
+            own.add_argument(flag, type=Path, required=True, help="a word, a tab and a tag on each line")
+        for flag, kind in (("--side", str), ("--seed", int), ("--rate", float)):
+            own.add_argument(flag, type=kind, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    (one_side if options.side else options.measure)(options)

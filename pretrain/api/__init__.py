@@ -1,0 +1,1 @@
+"""The commands as Python functions, for notebooks and sweeps. `pretrain` itself offers their names."""

@@ -1,0 +1,88 @@
+"""A command as a call in someone else's program: its keywords, its log, and the state that it borrows."""
+
+import gc
+import logging
+import os
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+
+from pretrain.config.given import S, settings_from
+from pretrain.config.hints import unknown_names
+from pretrain.errors import UserError
+from pretrain.model import stock_library
+from pretrain.parallel import Group, connect
+from pretrain.parallel.log_lines import LogLines
+from pretrain.run.supervision.signals import INTERRUPTED
+
+
+def from_keywords(kind: type[S], keywords: Mapping[str, Any]) -> S:
+    """A keyword that is None counts as not given."""
+    known = ["config", *kind.model_fields]
+    if unknown := [name for name in keywords if name not in known]:
+        raise UserError(unknown_names("setting", unknown, known))
+    given = {name: _as_text(name, value) for name, value in keywords.items() if value is not None}
+    source = given.pop("config", None)
+    if not isinstance(source, str | None):
+        raise UserError("config names a YAML file or a recipe; to give a mapping of settings, unpack it with **")
+    return settings_from(kind, given, source)
+
+
+def _as_text(name: str, value: Any) -> Any:
+    """As a flag would have it, so that each setting reads its own type, and a run resumes from either side."""
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_as_text(name, each) for each in value]
+    if isinstance(value, Mapping):
+        return {key: _as_text(name, each) for key, each in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, str | Number | np.bool_):
+        return str(value)
+    if value is None:
+        return None
+    raise UserError(
+        f"{name} has the type {type(value).__name__}: settings are numbers, names, paths and lists of those, "
+        "so save data or a model first, and give its path"
+    )
+
+
+@contextmanager
+def call() -> Iterator[Group]:
+    """Collective. The job's ranks. Afterwards, logging and torch's global settings are as they were."""
+    group = connect()
+    with ExitStack() as undo:
+        undo.callback(torch.cuda.empty_cache)
+        undo.callback(gc.collect)  # a job has cycles, and the next one of a sweep needs its memory
+        undo.callback(stock_library.UNDO.close)
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(_restore_determinism, torch.get_deterministic_debug_mode())
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.enter_context(torch.inference_mode(False))  # which also turns gradients on
+
+        log = logging.getLogger("pretrain")
+        if log.level == logging.NOTSET:
+            undo.callback(log.setLevel, logging.NOTSET)
+            log.setLevel(logging.WARNING if group.rank else logging.INFO)
+        if not log.hasHandlers():
+            log.addHandler(lines := LogLines(group))
+            undo.callback(log.removeHandler, lines)
+        yield group
+
+
+def _restore_determinism(mode: int) -> None:
+    if mode != torch.get_deterministic_debug_mode():
+        torch.set_deterministic_debug_mode(mode)
+
+
+def pass_on(number: int) -> None:
+    """A signal that was held back until the run was saved. Ctrl-C becomes KeyboardInterrupt, and so ends a sweep."""
+    if signal.getsignal(number) == signal.SIG_DFL:
+        raise SystemExit(INTERRUPTED)
+    signal.raise_signal(number)

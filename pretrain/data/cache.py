@@ -1,0 +1,155 @@
+"""The cache: folders that are built once, by whichever job gets there first, and never change afterwards.
+
+One that has been damaged or partly purged is thrown away and built again. Only folders with our names are ever removed.
+"""
+
+import errno
+import logging
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pretrain.data.arrays import file_digest
+from pretrain.data.read.folders import is_cache_entry
+from pretrain.data.read.streams import read_json_object
+from pretrain.errors import UserError
+from pretrain.files import default_cache_dir, publish_folder, write_json, write_text
+from pretrain.parallel import Group
+
+log = logging.getLogger(__name__)
+
+SEAL = ".contents.json"  # lists a folder's files
+_MARK = ".damaged"  # left by a job that has met damage while it trained
+
+Check = Callable[[Path], object]  # opens a folder, and raises `Damaged`
+
+
+class Damaged(UserError):
+    """Stored bytes are not those that were written."""
+
+
+def damaged(path: Path, problem: str) -> Damaged:
+    """The error for one of our files, with its remedy. A folder of the cache is marked, so that it is built again."""
+    if entry := next(filter(is_cache_entry, path.parents[:2]), None):
+        with suppress(OSError):
+            (entry / _MARK).touch()
+        return Damaged(f"{path} {problem}: run the command again, which rebuilds this part of the cache")
+    return Damaged(f"{path} {problem}: copy it again, or delete {path.parent} and prepare the data again")
+
+
+def cache_folder(chosen: Path | None, group: Group) -> Path:
+    """Collective."""
+    return Path(group.on_root(lambda: str(_open_cache(chosen))))
+
+
+def _open_cache(chosen: Path | None) -> Path:
+    folder = (chosen or default_cache_dir()).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not any(folder.iterdir()):  # the standard mark of a cache; a folder with other content is not only that
+            write_text(folder / "CACHEDIR.TAG", "Signature: 8a477f597d28d172789f06886806bc55\n")
+    except OSError as error:
+        raise UserError(f"cannot write the cache {folder}: {error.strerror}; choose another with --cache-dir") from None
+    return folder
+
+
+def work_folder(final: Path) -> Path:
+    """Where the parts of `final` are kept until it is whole."""
+    return final.with_name(f".{final.name}.partial")
+
+
+def is_sealed(folder: Path) -> bool:
+    return (folder / SEAL).is_file()
+
+
+def is_built(final: Path, check: Check | None = None) -> bool:
+    """Whether `final` is there and sound. One that is not is removed. With no seal, only `check` can vouch for it."""
+    if not final.exists():
+        return False
+    try:
+        is_sound = not (final / _MARK).exists() and (_matches_seal(final) if is_sealed(final) else check is not None)
+        if is_sound and check:
+            check(final)
+    except Damaged:
+        is_sound = False
+    if not is_sound:
+        log.warning("%s is damaged or incomplete, so it is built again", final)
+        with suppress(FileNotFoundError):  # another job was first
+            work_folder(final).mkdir(exist_ok=True)
+            final.rename(discarded := work_folder(final) / uuid.uuid4().hex)
+            shutil.rmtree(discarded, ignore_errors=True)
+    return is_sound
+
+
+def build_once(final: Path, write: Callable[[Path], object], check: Check | None = None) -> None:
+    """Have `write` fill a folder, which then becomes `final` in one step, unless that is there and sound.
+
+    It takes no lock, as shared file systems may have none. Jobs that race build the same content, and the first to
+    finish clears away the work of all, which makes the others fail once there is nothing left for them to do.
+    """
+    if is_built(final, check):
+        return
+    temporary = work_folder(final) / uuid.uuid4().hex
+    try:
+        with working_on(final):
+            temporary.mkdir(parents=True)
+            write(temporary)
+            write_json(temporary / SEAL, {"version": 1, "files": contents(temporary)})
+            publish_folder(temporary, final)
+    finally:
+        shutil.rmtree(work_folder(final) if final.exists() else temporary, ignore_errors=True)
+
+
+@contextmanager
+def working_on(final: Path) -> Iterator[None]:
+    """Drops an error if another job has built `final` meanwhile, and explains a full or read-only disk."""
+    try:
+        yield
+    except (OSError, UserError) as error:
+        if final.exists():
+            return
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+            raise UserError(
+                f"cannot write in {final.parent}: {error.strerror}; "
+                "make room, or choose another --cache-dir (for `prepare`, another --output-dir)"
+            ) from None
+        raise
+
+
+def contents(folder: Path) -> dict[str, int | str]:
+    """What tells each file: a digest or, for arrays, which have checksums of their own, a size."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and not path.name.startswith("."))
+    return {
+        path.relative_to(folder).as_posix(): path.stat().st_size if path.suffix == ".bin" else file_digest(path)
+        for path in paths
+    }
+
+
+def _matches_seal(folder: Path) -> bool:
+    try:
+        return bool(read_json_object(folder / SEAL)["files"].items() <= contents(folder).items())
+    except (FileNotFoundError, UserError, KeyError, AttributeError):
+        return False
+
+
+def read_record(path: Path, version: int, *keys: str) -> dict[str, Any]:
+    """A JSON file of ours with these keys, unless it is damaged or from a later release."""
+    if not path.parent.exists():
+        raise Damaged(f"{path} is missing: all nodes must see the same data and --cache-dir")
+    try:
+        record = read_json_object(path)
+        is_newer = record["version"] > version
+    except FileNotFoundError:
+        raise damaged(path, "is missing") from None
+    except (UserError, KeyError, TypeError):
+        raise damaged(path, "is damaged") from None
+    if is_newer:
+        raise UserError(
+            f"{path.parent} has format {record['version']}, newer than this release reads: upgrade pretrain"
+        )
+    if not record.keys() >= set(keys):
+        raise damaged(path, "is damaged")
+    return record

@@ -1,0 +1,1 @@
+"""The tokenized corpus on disk: building it, opening it and checking it."""

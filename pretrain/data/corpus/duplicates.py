@@ -1,0 +1,30 @@
+"""Finding repeated documents among more than fit in memory."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from pretrain.data.arrays import Flags, find, mapped
+from pretrain.data.corpus.storage import BLOCK
+
+
+def first_copies(hash_file: Path, scratch: Path) -> Flags:
+    """[documents]: False for a document whose hash an earlier one has. Large arrays live in files under `scratch`."""
+    ascending = np.memmap(shutil.copyfile(hash_file, scratch / "sorted"), dtype="<u8", mode="r+")
+    ascending.sort()
+    with (scratch / "repeated").open("wb") as file:
+        for start in range(0, len(ascending), BLOCK):
+            block = ascending[start : start + BLOCK + 1]
+            file.write(np.unique(block[1:][block[1:] == block[:-1]]).tobytes())
+    hashes, repeated = mapped(hash_file, "<u8"), mapped(scratch / "repeated", "<u8")
+    keep = np.memmap(scratch / "keep", dtype=bool, mode="w+", shape=len(hashes))
+    seen = np.memmap(scratch / "seen", dtype=bool, mode="w+", shape=len(repeated) + 1)
+    for start in range(0, len(hashes), BLOCK):
+        found, places = find(hashes[start : start + BLOCK], repeated)
+        distinct, first = np.unique(places[found], return_index=True)
+        kept = ~found
+        kept[np.flatnonzero(found)[first]] = ~seen[distinct]
+        seen[distinct] = True
+        keep[start : start + BLOCK] = kept
+    return keep

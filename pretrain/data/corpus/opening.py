@@ -1,0 +1,54 @@
+"""Opening the corpora that files stand for, which are built if the cache lacks them."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+
+from pretrain.config.data import CorpusSettings
+from pretrain.data.checksums import check_if_small
+from pretrain.data.corpus.build import build_corpus, corpus_key
+from pretrain.data.corpus.storage import Corpus, check_tokenizer_files
+from pretrain.data.read.find_files import File
+from pretrain.data.tokenize.loading import load_tokenizer
+from pretrain.data.tokenize.tokenizer import Tokenizer
+from pretrain.errors import UserError
+from pretrain.parallel import Group
+
+
+def open_corpora(
+    files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer, cache: Path, group: Group
+) -> list[Corpus]:
+    """Collective. A corpus for each prepared folder, and one for each run of raw files, from the cache if there."""
+    folders = []
+    for is_prepared, run in groupby(files, key=lambda file: file.is_prepared):
+        if is_prepared:
+            folders += [Path(file.path) for file in run]
+        else:
+            raw = list(run)
+            folders.append(cache / "corpora" / corpus_key(raw, settings, tokenizer))
+            build_corpus(folders[-1], raw, settings, tokenizer, group)
+
+    def open_all() -> list[Corpus]:
+        corpora = [_open(folder, settings, tokenizer) for folder in folders]
+        check_if_small([corpus.arrays for corpus in corpora])
+        return corpora
+
+    return group.build(open_all)
+
+
+def _open(folder: Path, settings: CorpusSettings, tokenizer: Tokenizer) -> Corpus:
+    corpus = Corpus(folder)
+    manifest = corpus.manifest
+    # The stored fingerprint saves loading the tokenizer, but another release of `tokenizers` may give another.
+    if tokenizer.fingerprint != manifest["tokenizer"]:
+        check_tokenizer_files(folder)
+        if load_tokenizer(folder / "tokenizer", conventions=settings.conventions).fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"{folder} was prepared with another tokenizer than this run's: "
+                "prepare it again with the --tokenizer of the model or of the other data"
+            )
+    if settings.keep_whitespace and not manifest.get("keep_whitespace"):
+        raise UserError(f"{folder} was prepared without its whitespace: prepare it again with --keep-whitespace")
+    if settings.deduplicate and manifest["duplicates"] and not manifest["deduplicated"]:
+        raise UserError(f"{folder} was prepared with its duplicates: prepare it again with --deduplicate")
+    return corpus

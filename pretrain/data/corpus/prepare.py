@@ -1,0 +1,108 @@
+"""Tokenizing into a folder of the user's choice."""
+
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from pretrain.config.data import CorpusSettings
+from pretrain.data.cache import cache_folder
+from pretrain.data.checksums import check_if_small
+from pretrain.data.corpus.build import build_corpus, corpus_key
+from pretrain.data.corpus.storage import Corpus, check_tokenizer_files
+from pretrain.data.read.find_files import File, find_files, list_files, merged
+from pretrain.data.read.folders import CACHE_ENTRY, MANIFEST, UNFINISHED, is_corpus
+from pretrain.data.tokenize.choose import find_tokenizer
+from pretrain.data.tokenize.loading import load_tokenizer
+from pretrain.data.tokenize.train_vocabulary import type_to_train
+from pretrain.data.unused_settings import check_reading
+from pretrain.errors import UserError
+from pretrain.files import sync
+from pretrain.parallel import Group
+
+log = logging.getLogger(__name__)
+
+_WRITTEN = ("tokens.bin", "documents.bin", "hashes.bin", "counts.bin", "checksums.bin", "tokenizer", MANIFEST)
+_MOVING = "moving-in"  # once this is in the working folder, files with those names are ours
+_LOGS = (".log", ".out", ".err")
+
+
+def prepare(settings: CorpusSettings, folder: Path, group: Group) -> None:
+    """Collective. Resumes an earlier attempt, and never replaces a finished corpus, which a run may be using."""
+    files = merged(list_files(settings.data, group, settings.conventions, [folder]), settings.conventions)
+    if ready := [file for file in files if file.is_prepared or file.is_shard]:
+        raise UserError(f"{ready[0].path} is already tokenized: give it to training as --data")
+    group.on_root(lambda: check_reading(files, settings))
+    if group.on_root(lambda: _is_done(files, settings, folder)):
+        log.info("%s is up to date", folder)
+        return
+    work = folder / UNFINISHED
+    tokenizer = find_tokenizer(
+        files, settings, cache_folder(settings.cache_dir, group) if settings.cache_dir else work, group
+    )
+    built = work / corpus_key(files, settings, tokenizer)
+    build_corpus(built, files, settings, tokenizer, group)
+    group.on_root(lambda: _move_in(built, folder))
+
+
+def _is_done(files: list[File], settings: CorpusSettings, folder: Path) -> bool:
+    work = folder / UNFINISHED
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file: choose an empty or new --output-dir")
+    if (folder / MANIFEST).exists() and is_corpus(folder):
+        corpus = Corpus(folder)
+        check_if_small([corpus.arrays])
+        check_tokenizer_files(folder)
+        if corpus.manifest["version"] == 1:  # a command that the first release has finished stays finished
+            settings = settings.model_copy(update={"conventions": 1})
+            files = merged([find_files(each, 1, [folder]) for each in settings.data] or [files], 1)
+            check_reading(files, settings)
+        tokenizer = load_tokenizer(settings.tokenizer or folder, settings.cased, settings.conventions)
+        is_same_type = settings.tokenizer or type_to_train(files, settings) == tokenizer.model_type
+        if corpus.manifest["inputs"] != corpus_key(files, settings, tokenizer) or not is_same_type:
+            raise UserError(
+                f"{folder} holds a corpus prepared from other files or settings, or the files have changed since: "
+                "delete it or choose another --output-dir"
+            )
+        _clear(work)
+        return True
+    if other := _in_the_way(folder):
+        raise UserError(f"{folder} already holds {other}: choose an empty or new --output-dir")
+    work.mkdir(parents=True, exist_ok=True)
+    return False
+
+
+def _in_the_way(folder: Path) -> str | None:
+    """A name in the folder that is not ours, and that we would replace or that shows it to be in other use."""
+    work = folder / UNFINISHED
+    names = sorted(each.name for each in folder.iterdir()) if folder.exists() else []
+    if UNFINISHED not in names:
+        return next((name for name in names if not (name.startswith(".") or name.endswith(_LOGS))), None)
+    if work.is_symlink() or not work.is_dir() or (any(work.iterdir()) and not any(map(_is_our_work, work.iterdir()))):
+        return UNFINISHED
+    return None if (work / _MOVING).exists() else next((name for name in names if name in _WRITTEN), None)
+
+
+def _is_our_work(path: Path) -> bool:
+    return path.name in ("tokenizers", _MOVING) or bool(CACHE_ENTRY.fullmatch(path.name))
+
+
+def _clear(work: Path) -> None:
+    if work.is_dir() and not work.is_symlink():
+        for path in filter(_is_our_work, list(work.iterdir())):
+            shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            work.rmdir()
+
+
+def _move_in(built: Path, folder: Path) -> None:
+    """`folder` may be a mount point, so it is filled, not replaced. The manifest comes last, and marks it whole."""
+    if other := _in_the_way(folder):
+        raise UserError(f"{folder} now holds {other}: move that away, and run the command again")
+    (folder / UNFINISHED / _MOVING).mkdir(exist_ok=True)
+    for name in _WRITTEN:
+        if (built / name).is_dir():
+            shutil.rmtree(folder / name, ignore_errors=True)
+        (built / name).replace(folder / name)
+        sync(folder)
+    _clear(folder / UNFINISHED)

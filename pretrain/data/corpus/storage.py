@@ -1,0 +1,151 @@
+"""The tokenized corpus on disk.
+
+manifest.json   format, counts and fingerprints
+tokens.bin      the ids of all documents end to end, as uint16 or uint32
+documents.bin   int64 [documents + 1]: where each document starts
+hashes.bin      uint64 [documents]: a hash of each document's ids
+counts.bin      int64 [vocabulary]: how often each id occurs
+checksums.bin   of those four, by block; version 1 has none
+tokenizer/
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from pretrain.data.arrays import Flags, Ints, Keys
+from pretrain.data.cache import contents, damaged, read_record
+from pretrain.data.checksums import Checked, StoredArrays, write_checksums
+from pretrain.data.read.folders import FORMAT, MANIFEST
+from pretrain.data.tokenize.tokenizer import Tokenizer
+from pretrain.files import write_json
+
+VERSION = 2
+BLOCK = 1 << 18  # documents handled at a time
+
+Chunk = tuple[NDArray[Any], Ints]  # token ids, and the places among them at which a document ends
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = read_record(folder / MANIFEST, VERSION, "sizes", "fingerprint", "dtype", "tokenizer")
+        self.fingerprint: str = self.manifest["fingerprint"]
+        try:
+            self.arrays = StoredArrays(folder, self.manifest)
+            self.tokens = self.arrays.open("tokens.bin", self.manifest["dtype"], at_random=True)
+            self.offsets = self.arrays.open("documents.bin", "<i8")
+            self.hashes = self.arrays.open("hashes.bin", "<u8")
+            self.counts: Ints = self.arrays.read("counts.bin", "<i8")
+        except (KeyError, TypeError, ValueError):
+            raise damaged(folder / MANIFEST, "is damaged") from None
+        if "checksums" not in self.manifest:
+            self.tokens = _CountedTokens(self.tokens, self.counts)
+            self.arrays.checks += [self.tokens.whole, self._check_offsets]
+
+    def _check_offsets(self) -> None:
+        offsets = self.offsets.whole()
+        if offsets[0] or offsets[-1] != len(self.tokens) or (np.diff(offsets) <= 0).any():
+            raise self.offsets.damage("is damaged")
+
+    def blocks(self) -> Iterator[tuple[Ints, Ints, Keys]]:
+        """The start, length and hash of every document, some at a time."""
+        for first in range(0, len(self.hashes), BLOCK):
+            offsets = self.offsets[first : first + BLOCK + 1]
+            yield offsets[:-1], np.diff(offsets), self.hashes[first : first + BLOCK]
+
+    def chunks(self, keep: Flags) -> Iterator[Chunk]:
+        """The documents that `keep` marks, in the form that `write_documents` takes."""
+        for start in range(0, len(self.tokens), BLOCK):
+            stop = min(start + BLOCK, len(self.tokens))
+            first, last = self.offsets.searchsorted([start, stop - 1], "right") - 1
+            bounds, kept = self.offsets[first : last + 2], keep[first : last + 1]
+            lengths = np.diff(np.clip(bounds, start, stop)).astype(np.int64)
+            ends = np.cumsum(lengths * kept)[kept & (bounds[1:] <= stop)]
+            yield self.tokens[start:stop][np.repeat(kept, lengths)], ends
+
+
+class _CountedTokens(Checked):
+    """Version 1 has no checksums, but its counts tell which ids can occur. Zeroed bytes are padding, which cannot."""
+
+    def __init__(self, tokens: Checked, counts: Ints) -> None:
+        super().__init__(tokens.path, tokens.unchecked, None)
+        self._counts, self._occurs, self._is_counted = counts, np.append(counts > 0, False), False
+
+    def __getitem__(self, key: Any) -> Any:
+        ids = super().__getitem__(key)
+        if not (self._is_counted or self._occurs.take(ids, mode="clip").all()):
+            raise self.damage("is damaged: it has ids that the corpus never had")
+        return ids
+
+    def whole(self) -> NDArray[Any]:
+        parts = (self[start : start + BLOCK] for start in range(0, len(self), BLOCK))
+        if not np.array_equal(sum(np.bincount(ids, minlength=len(self._counts)) for ids in parts), self._counts):
+            raise self.damage("is damaged: its ids are not those that were counted")
+        self._is_counted = True
+        return self.unchecked
+
+
+def check_tokenizer_files(folder: Path) -> None:
+    """Of a prepared corpus. Without one of its files, the rest might load as another tokenizer."""
+    stored, now = read_record(folder / MANIFEST, VERSION).get("tokenizer_files", {}), contents(folder / "tokenizer")
+    if changed := [name for name, value in stored.items() if now.get(name) != value]:
+        raise damaged(folder / "tokenizer", f"has lost or changed its {changed[0]}")
+
+
+def token_dtype(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 1 << 16 else "<u4"
+
+
+def write_documents(folder: Path, chunks: Iterable[Chunk], tokenizer: Tokenizer) -> dict[str, Any]:
+    """Write the arrays and return their part of the manifest. A document may span chunks; an empty one is dropped."""
+    dtype = np.dtype(token_dtype(tokenizer.vocab_size))
+    counts = np.zeros(tokenizer.vocab_size, dtype="<i8")
+    unfinished, content = xxhash.xxh3_64(), xxhash.xxh3_128()
+    documents = empty = written = last_end = 0
+    with (
+        (folder / "tokens.bin").open("wb") as token_file,
+        (folder / "documents.bin").open("wb") as offset_file,
+        (folder / "hashes.bin").open("wb") as hash_file,
+    ):
+        offset_file.write(bytes(8))
+        for ids, all_ends in chunks:
+            data = ids.astype(dtype, copy=False).tobytes()
+            ends = all_ends[np.diff(all_ends, prepend=last_end - written) > 0]
+            hashes, start = [], 0
+            for stop in (ends * dtype.itemsize).tolist():
+                unfinished.update(data[start:stop])
+                hashes.append(unfinished.intdigest())
+                unfinished.reset()
+                start = stop
+            unfinished.update(data[start:])
+            hash_bytes = np.array(hashes, dtype="<u8").tobytes()
+            content.update(hash_bytes)
+            token_file.write(data)
+            offset_file.write((ends + written).astype("<i8").tobytes())
+            hash_file.write(hash_bytes)
+            counts += np.bincount(ids, minlength=len(counts))
+            documents, empty = documents + len(ends), empty + len(all_ends) - len(ends)
+            last_end = written + int(ends[-1]) if len(ends) else last_end
+            written += len(ids)
+    (folder / "counts.bin").write_bytes(counts.tobytes())
+    return {
+        "documents": documents,
+        "tokens": written,
+        "empty_rows": empty,
+        "dtype": dtype.str,
+        "fingerprint": content.hexdigest(),
+    }
+
+
+def write_manifest(folder: Path, facts: dict[str, Any], tokenizer: Tokenizer) -> None:
+    tokenizer.save(folder / "tokenizer")
+    about_tokenizer: dict[str, Any] = {"vocab_size": tokenizer.vocab_size, "tokenizer": tokenizer.fingerprint}
+    about_tokenizer["tokenizer_files"] = contents(folder / "tokenizer")
+    write_json(
+        folder / MANIFEST, {"format": FORMAT, "version": VERSION, **facts, **about_tokenizer, **write_checksums(folder)}
+    )

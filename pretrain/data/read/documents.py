@@ -1,0 +1,193 @@
+"""Documents of any format and any size, as a stream of short fragments."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from pretrain.config.data import CorpusSettings
+from pretrain.data.arrays import digest
+from pretrain.data.read import records
+from pretrain.data.read.find_files import BUILT_IN, File
+from pretrain.data.read.formats import format_of_text, named_format
+from pretrain.data.read.streams import BLOCK, open_text, what_it_is
+from pretrain.data.read.tables import read_table
+from pretrain.errors import UserError
+
+Fragment = tuple[str, bool]  # some text, and whether it ends its document
+
+_CHUNK = 1 << 22  # characters; work that is resumed must have been cut alike
+_FRAGMENT = 4096  # characters; `tokenizers` spreads texts over threads, and is slow on long ones
+_BREAKS = {"blank-line": re.compile(r"\n\s*\n"), "line": re.compile(r"\n\s*"), "file": re.compile(r"(?!)")}
+_LINE_END = r"(?:\r\n|\r(?!\n)|\n)"
+_BLANK = rf"(?:[^\S\r\n]*{_LINE_END})"
+# These leave the next line its indent.
+_EXACT_BREAKS = _BREAKS | {
+    "blank-line": re.compile(f"{_LINE_END}{_BLANK}++"),
+    "line": re.compile(f"{_LINE_END}{_BLANK}*+"),
+}
+_UP_TO_SPACE, _UP_TO_WHITESPACE = re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL)
+_UP_TO_PUNCTUATION = re.compile(r".*[。、，！？；.,;!?]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def reading_key(files: Sequence[File], settings: CorpusSettings) -> str:
+    """Changes when the text that these files give may have changed."""
+    key = [
+        settings.conventions,
+        _CHUNK,
+        files,
+        settings.text_column.casefold(),
+        settings.encoding,
+        settings.document_break,
+    ]
+    later = [settings.data_format, settings.no_header, settings.keep_whitespace]
+    return digest(key + later if any(later) else key)  # without them, the first release's caches keep their names
+
+
+def read_fragments(files: Iterable[File], settings: CorpusSettings) -> Iterator[Fragment]:
+    """Text cut where that does not change its tokens. Each run of whitespace is one space, unless it is to be kept.
+
+    The fragments depend on the documents alone, not on their format. An empty row of a table is an empty fragment.
+    """
+    cut = _cut_exactly if settings.keep_whitespace else _cut
+    for file in files:
+        if file.path == BUILT_IN:
+            yield from cut((text, True) for text in _built_in_documents())
+            continue
+        path = Path(file.path)
+        kind = named_format(path, settings.data_format, settings.conventions)
+        if kind in (None, "text"):
+            with open_text(path, settings.encoding, exact=settings.keep_whitespace) as text:
+                head = text.read(BLOCK)
+                kind = kind or format_of_text(path, head, settings)
+                if kind == "text":
+                    yield from cut(
+                        _plain_text(path, chain([head] * bool(head), iter(partial(text.read, BLOCK), "")), settings)
+                    )
+                    continue
+        if kind in ("fasta", "wikiextractor"):
+            yield from cut(getattr(records, kind)(path, settings.encoding), keep_empty=True)
+        else:
+            yield from cut(_rows(path, kind, settings), keep_empty=True)
+
+
+def in_batches(fragments: Iterable[Fragment], characters: int) -> Iterator[list[Fragment]]:
+    batch, size = [], 0
+    for fragment in fragments:
+        batch.append(fragment)
+        size += len(fragment[0]) + 16  # a fragment takes memory however short it is
+        if size >= characters:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def in_groups(files: Sequence[File], size: int) -> list[list[File]]:
+    """Runs of consecutive files that hold at least `size` bytes, but for the last."""
+    groups: list[list[File]] = []
+    held = size
+    for file in files:
+        if held >= size:
+            groups.append([])
+            held = 0
+        groups[-1].append(file)
+        held += file.size
+    return groups
+
+
+def _cut(pieces: Iterable[Fragment], keep_empty: bool = False) -> Iterator[Fragment]:
+    held, begun = "", False
+    for piece, ends in pieces:
+        raw = held + piece
+        text = " ".join(raw.split())
+        if begun and text and raw[0].isspace():
+            text = " " + text  # byte-level vocabularies put the space into the next word's token
+        start = 0
+        while len(text) - start > _FRAGMENT:
+            stop = text.rfind(" ", start + 1, start + _FRAGMENT)
+            if stop < 0:  # Chinese and Japanese have no spaces
+                clause = _UP_TO_PUNCTUATION.match(text, start, start + _FRAGMENT)
+                stop = clause.end() if clause else start + _FRAGMENT
+            yield text[start:stop], False
+            start, begun = stop, True
+        if ends:
+            if text or begun or keep_empty:
+                yield text[start:], True
+            held, begun = "", False
+        else:
+            held = text[start:] + (" " if raw[-1:].isspace() else "")
+
+
+def _cut_exactly(pieces: Iterable[Fragment], keep_empty: bool = False) -> Iterator[Fragment]:
+    held, begun = "", False
+    for piece, ends in pieces:
+        text, start = held + piece, 0
+        while len(text) - start > _FRAGMENT:
+            places = (
+                each.match(text, start, start + _FRAGMENT)
+                for each in (_UP_TO_SPACE, _UP_TO_WHITESPACE, _UP_TO_PUNCTUATION)
+            )
+            stop = next((place.end() for place in places if place), start + _FRAGMENT)
+            yield text[start:stop], False
+            start, begun = stop, True
+        held = text[start:]
+        if ends:
+            if held or begun or keep_empty:
+                yield held, True
+            held, begun = "", False
+
+
+def _plain_text(path: Path, blocks: Iterable[str], settings: CorpusSettings) -> Iterator[Fragment]:
+    exact, space = settings.keep_whitespace, ""
+    breaks = (_EXACT_BREAKS if exact else _BREAKS)[settings.document_break]
+    for block in chain(blocks, [""]):
+        if block.count("\0") > len(block) / 10:  # valid UTF-8, but really UTF-16 or not text at all
+            advice = "name its encoding, such as --encoding utf-16-le"
+            raise UserError(what_it_is(path) or f"{path} is not {settings.encoding} text: {advice}")
+        # Whitespace at a block's end waits for the next, with which it may make a break.
+        whole_block = space + block
+        text = whole_block.rstrip() if block and len(space) < 1 << 20 else whole_block
+        space = whole_block[len(text) :]
+        if not exact:
+            space = "\n" * min(space.count("\n"), 2) or space[:1]
+        *whole, rest = breaks.split(text)
+        for document in whole:
+            yield document, True
+        yield rest, not block
+
+
+def _rows(path: Path, kind: str | None, settings: CorpusSettings) -> Iterator[Fragment]:
+    options = {name: getattr(settings, name) for name in ("no_header", "keep_whitespace", "conventions")}
+    rows = read_table(path, [settings.text_column], settings.encoding, "--text-column", data_format=kind, **options)
+    for number, row in enumerate(rows, 1):
+        (value,) = row.values()
+        if isinstance(value, list) and all(isinstance(each, str | None) for each in value):
+            value = " ".join(filter(None, value))
+        elif value is None or value != value:  # pandas writes NaN for a missing text
+            value = ""
+        elif isinstance(value, int | float):
+            value = str(value)
+        elif not isinstance(value, str):
+            raise UserError(f"{path}, row {number}: column {settings.text_column!r} holds {value!r:.40}, not text")
+        if not value.isascii():
+            value = _SURROGATE.sub("\ufffd", value)  # half an emoji, which JSON can hold and UTF-8 cannot
+        for start in range(0, len(value) or 1, BLOCK):
+            yield value[start : start + BLOCK], start + BLOCK >= len(value)
+
+
+def _built_in_documents() -> Iterator[str]:
+    """Python's language reference. Its topics overlap, and a repeated paragraph would leak into the held-out text."""
+    from pydoc_data.topics import topics
+
+    seen = set()
+    for _, topic in sorted(topics.items()):
+        fresh = []
+        # Rules under headings and around tables are not English, and would be too easy to predict.
+        for paragraph in _BREAKS["blank-line"].split(re.sub(r"[-=*+~^]{4,}", " ", topic)):
+            if (words := " ".join(paragraph.split())) not in seen:
+                seen.add(words)
+                fresh.append(words)
+        yield " ".join(fresh)

@@ -1,0 +1,196 @@
+"""From a --data argument to the files it means."""
+
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pretrain.data.read import first_release
+from pretrain.data.read.folders import MANIFEST, Listing
+from pretrain.data.read.streams import first_line, read_json_object
+from pretrain.errors import UserError
+from pretrain.parallel import Group
+from pretrain.units import counted
+
+log = logging.getLogger(__name__)
+
+BUILT_IN = "<built-in text>"
+_SHARDS = (".hdf5", ".h5")
+_BESIDE_SHARDS = re.compile(r".*vocab.*\.txt|merges\.txt|.*\.(json|ya?ml|log|out|err|sh|py|md5|sha\d*)")
+
+
+class File(NamedTuple):
+    """An input, with what shows that it has changed."""
+
+    path: str
+    size: int
+    stamp: str
+
+    @property
+    def is_shard(self) -> bool:
+        return Path(self.path).suffix.lower() in _SHARDS
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.stamp == "prepared"
+
+
+def list_files(
+    arguments: Sequence[str], group: Group, conventions: int = 2, leave_out: Sequence[Path] = ()
+) -> list[list[File]]:
+    """Collective. The inputs of each argument or, with none, the built-in text. `leave_out` names output folders.
+
+    An argument that names an empty file, as a shell's glob may, has no inputs. If all do, they are refused.
+    """
+
+    def find() -> list[list[File]]:
+        empty = set(filter(_is_empty_file, arguments))
+        if len(empty) > 1 and empty == set(arguments):
+            raise UserError(f"all {len(empty):,} files are empty, such as {arguments[0]}")
+        if empty == set(arguments):
+            empty.clear()
+        elif empty:
+            log.warning("Leaving out %s, such as %s", counted(len(empty), "empty file"), min(empty))
+        return [[] if each in empty else find_files(each, conventions, leave_out) for each in arguments]
+
+    return [[File(*file) for file in files] for files in group.on_root(lambda: find() or [[built_in()]])]
+
+
+def merged(listed: Sequence[Sequence[File]], conventions: int = 2) -> list[File]:
+    """All files in order; one that two arguments name is read once."""
+    files = list(dict.fromkeys(file for files in listed for file in files))
+    return files if conventions == 1 or len(listed) == 1 else _once_each(files)
+
+
+def built_in() -> File:
+    from pydoc_data import topics
+
+    return _describe(Path(topics.__file__))._replace(path=BUILT_IN)
+
+
+def find_files(argument: str, conventions: int = 2, leave_out: Sequence[Path] = ()) -> list[File]:
+    """The inputs that a file, folder, glob or hub name stands for, in an order that no file system changes."""
+    path = Path(argument).expanduser()
+    if conventions == 1 and argument and (paths := first_release.find_paths(path, leave_out)):
+        return _as_the_first_release(argument, paths, leave_out)
+    listing = Listing(leave_out)
+    if argument and path.exists():
+        listing.add(path, named=True)
+    elif not (argument and listing.add_pattern(path)):
+        is_hub_name = re.fullmatch(r"\w[\w-]*/[\w-]+", argument) and not path.parent.exists()
+        if not (argument.startswith("hf:") or is_hub_name):
+            raise UserError(f"{argument or repr(argument)}: no such file or folder")
+        listing.paths = _download(argument)
+    files = _once_each([_describe(each) for each in dict.fromkeys(listing.paths)])
+    left_out = _beside_shards(argument, files) or _beside_text(argument, files, is_folder=path.is_dir())
+    files = [file for file in files if file not in left_out]
+    listing.paths = [each for each in listing.paths if not left_out or _describe(each) not in left_out]
+    listing.left_out |= {Path(file.path): reason for file, reason in left_out.items()}
+    listing.report(argument)
+    return _unless_empty(argument, files)
+
+
+def _as_the_first_release(argument: str, paths: list[Path], leave_out: Sequence[Path]) -> list[File]:
+    files = [_describe(each) for each in paths]
+    files = _training_shards(files) or files
+    try:
+        now = find_files(argument, leave_out=leave_out)
+        instead = "" if now == files else f"a new run would read {len(now)}"
+    except UserError as error:
+        instead = f"a new run would be refused, since {error}"
+    if instead:
+        log.warning(
+            "This run keeps the %d inputs that the first release found in %s; %s", len(files), argument, instead
+        )
+    return _unless_empty(argument, files)
+
+
+def _is_empty_file(argument: str) -> bool:
+    """An empty shard is a damaged one."""
+    path = Path(argument).expanduser()
+    return path.is_file() and not path.stat().st_size and path.suffix.lower() not in _SHARDS
+
+
+def _unless_empty(argument: str, files: list[File]) -> list[File]:
+    if not any(file.size or file.is_shard for file in files):
+        is_file = Path(argument).expanduser().is_file()
+        raise UserError(f"{argument} is empty" if is_file else f"{argument} holds no text files or tables")
+    return files
+
+
+def _once_each(files: list[File]) -> list[File]:
+    """Without the further links to a file. Only files of one size and time can be such."""
+    alike = Counter(file[1:] for file in files)
+    first: dict[str, File] = {}
+    for file in files:
+        first.setdefault(os.path.realpath(file.path) if alike[file[1:]] > 1 else file.path, file)
+    return list(first.values())
+
+
+def _training_shards(files: list[File]) -> list[File]:
+    """NVIDIA's folders keep "test" shards beside the "training" ones."""
+    shards = [file for file in files if file.is_shard]
+    return [file for file in shards if "training" in Path(file.path).name] or shards
+
+
+def _beside_shards(argument: str, files: list[File]) -> dict[File, str]:
+    if not (shards := set(_training_shards(files))):
+        return {}
+    others = [file for file in files if file not in shards]
+    if text := [file for file in others if not (file.is_shard or _BESIDE_SHARDS.fullmatch(Path(file.path).name))]:
+        raise UserError(
+            f"{argument} holds both HDF5 files ({min(shards).path}) and text ({text[0].path}), which cannot be mixed: "
+            "name one kind with a quoted glob, such as '*.txt' or '*.hdf5'"
+        )
+    return dict.fromkeys(others, "not a training shard")
+
+
+def _beside_text(argument: str, files: list[File], is_folder: bool) -> dict[File, str]:
+    """The prepared corpora that were made from the text around them, and so would repeat it."""
+    corpora, text = [file for file in files if file.is_prepared], [file for file in files if not file.is_prepared]
+    if not (corpora and text):
+        return {}
+    names, size, copies = {Path(file.path).name for file in text}, sum(file.size for file in text), {}
+    for corpus in corpora:
+        is_copy = False
+        with suppress(OSError, UserError, KeyError, TypeError):
+            manifest = read_json_object(Path(corpus.path, MANIFEST))
+            # Version 1 does not name its first file. No compressor gets text below half a byte a token.
+            is_copy = manifest["first_file"] in names if "first_file" in manifest else size > manifest["tokens"] / 2
+        if is_copy:
+            copies[corpus] = "prepared from this text"
+        elif is_folder:
+            raise UserError(
+                f"{argument} holds both a prepared corpus ({corpus.path}) and other text ({text[0].path}): "
+                "name the corpora or the text, or each of them, as --data"
+            )
+    return copies
+
+
+def _describe(path: Path) -> File:
+    if path.is_dir():
+        return File(str(path.resolve()), 1, "prepared")
+    status = path.stat()
+    # Not resolve(): the hub's cache links a name with a suffix to a file without one.
+    # The change time also catches a copy that keeps size and modification time.
+    return File(os.path.abspath(path), status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
+
+
+def _download(argument: str) -> list[Path]:
+    """The Arrow files of hf:NAME[:CONFIG[:SPLIT]], in the cache of `datasets`, which also serves offline."""
+    import datasets
+
+    name, config, split = [*argument.removeprefix("hf:").split(":", 2), "", ""][:3]
+    try:
+        dataset = datasets.load_dataset(name, config or None, split=split or "train")
+    except Exception as error:  # `datasets` passes on the errors of every library under it
+        raise UserError(
+            f"{argument}: no such file or folder, and the hub did not give it ({first_line(error)})"
+        ) from None
+    if not re.fullmatch(r"[\w.]*", split):
+        raise UserError(f"{argument}: name one whole split")
+    return [Path(file["filename"]) for file in dataset.cache_files]

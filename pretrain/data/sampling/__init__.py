@@ -1,0 +1,1 @@
+"""From a corpus to micro-batches: the held-out split, packing, order, sentence pairs and masking."""

@@ -1,0 +1,1 @@
+"""Tokenizers: loading, training, extending and running them."""

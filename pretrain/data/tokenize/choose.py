@@ -1,0 +1,104 @@
+"""Which tokenizer a command uses. Rank 0 decides, so that all ranks agree."""
+
+import functools
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from pretrain.config.data import LARGEST_VOCABULARY, CorpusSettings
+from pretrain.data.arrays import digest
+from pretrain.data.cache import Damaged, build_once, is_sealed
+from pretrain.data.read.documents import reading_key
+from pretrain.data.read.find_files import File
+from pretrain.data.read.streams import read_json_object
+from pretrain.data.tokenize.loading import load_tokenizer
+from pretrain.data.tokenize.source import locate
+from pretrain.data.tokenize.tokenizer import CONFIG, Tokenizer
+from pretrain.data.tokenize.train_vocabulary import train_tokenizer
+from pretrain.errors import UserError
+from pretrain.parallel import Group
+
+log = logging.getLogger(__name__)
+
+
+def find_tokenizer(files: Sequence[File], settings: CorpusSettings, cache: Path, group: Group) -> Tokenizer:
+    """Collective. The tokenizer that the settings name, else that of a prepared folder, else one trained on `files`."""
+    # `tokenizers` reads this when it first works, and would otherwise start a thread for every core in every rank.
+    os.environ.setdefault("RAYON_NUM_THREADS", str(max(group.threads, group.cores // group.local_size)))
+
+    def choose() -> str:
+        prepared = [Path(file.path, "tokenizer") for file in files if file.is_prepared]
+        if settings.tokenizer:
+            return str(_copy_in_cache(settings.tokenizer, settings, cache))
+        if prepared:
+            return str(prepared[0])
+        if any(file.is_shard for file in files):
+            raise UserError(
+                "HDF5 shards hold ids without their vocabulary: name it, "
+                "such as --tokenizer google-bert/bert-large-uncased for NVIDIA's"
+            )
+        if (settings.vocab_size or 0) > LARGEST_VOCABULARY:  # from a model's config.json
+            raise UserError(f"a vocab_size of {settings.vocab_size:,} is past the limit of {LARGEST_VOCABULARY:,}")
+        key = [
+            reading_key(files, settings),
+            settings.vocab_size,
+            settings.cased,
+            *filter(None, [settings.tokenizer_type]),
+        ]
+        folder = cache / "tokenizers" / digest(key)
+        build_once(folder, lambda into: train_tokenizer(files, settings).save(into), _check_unsealed)
+        return str(folder)
+
+    folder = Path(group.on_root(choose))
+
+    def load() -> Tokenizer:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is missing: all nodes must see the same data and --cache-dir")
+        return load_tokenizer(folder, conventions=settings.conventions)
+
+    tokenizer = group.build(load)
+    if settings.tokenizer or any(file.is_prepared for file in files):
+        group.build(lambda: _check_given(tokenizer, settings))
+    return tokenizer
+
+
+def _check_given(tokenizer: Tokenizer, settings: CorpusSettings) -> None:
+    """The settings for training a tokenizer must not contradict one that is there already."""
+    if settings.tokenizer_type not in (None, tokenizer.model_type):
+        raise UserError(
+            f"--tokenizer-type {settings.tokenizer_type} is for a tokenizer that is trained on the data, "
+            f"but this run is given one, of the type {tokenizer.model_type}"
+        )
+    if settings.keep_whitespace and tokenizer.model_type != "characters" and not tokenizer.sees_newlines:
+        raise UserError(
+            "--keep-whitespace needs a tokenizer that has tokens for it, such as a byte-level BPE: this one drops it"
+        )
+    if settings.vocab_size not in (None, tokenizer.vocab_size):
+        log.warning("--vocab-size has no effect: the tokenizer is given, and has %d tokens", tokenizer.vocab_size)
+    if settings.cased and tokenizer.lowers_case:
+        log.warning("--cased has no effect: the tokenizer is given, and turns text to lower case")
+
+
+def _check_unsealed(folder: Path) -> None:
+    """The first release did not list a folder's contents. Without either file, another tokenizer would load."""
+    if not is_sealed(folder):
+        try:
+            read_json_object(folder / "tokenizer.json")
+            read_json_object(folder / CONFIG)
+        except (OSError, UserError):
+            raise Damaged(f"{folder} is damaged") from None
+
+
+def _copy_in_cache(name: str, settings: CorpusSettings, cache: Path) -> Path:
+    """Later runs open the copy, and so need neither the hub nor `transformers`."""
+    load = functools.cache(lambda: load_tokenizer(name, settings.cased, settings.conventions))
+    key: list[object] = [name, settings.cased]
+    if Path(name).expanduser().exists():
+        source = locate(name)
+        key[0] = source.digests()
+        if settings.conventions == 1 or (source.is_word_list and not source.stock_class):
+            load()  # for its warnings
+    folder = cache / "tokenizers" / digest(key if settings.conventions == 1 else [*key, settings.conventions])
+    build_once(folder, lambda into: load().save(into), _check_unsealed)
+    return folder

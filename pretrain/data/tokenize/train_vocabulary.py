@@ -1,0 +1,136 @@
+"""Training a vocabulary: in bounded memory, and the same one every time for the same text."""
+
+import heapq
+import logging
+import math
+import string
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import tokenizers
+import xxhash
+
+from pretrain.config.data import CorpusSettings
+from pretrain.data.read.documents import in_batches, in_groups, read_fragments
+from pretrain.data.read.find_files import BUILT_IN, File
+from pretrain.data.read.formats import named_format, peek_format
+from pretrain.data.tokenize.loading import BERT_ROLES, word_piece
+from pretrain.data.tokenize.tokenizer import Tokenizer
+from pretrain.data.tokenize.train_subwords import SPECIALS, Size, spell_out, train_bpe, train_characters, train_unigram
+
+log = logging.getLogger(__name__)
+
+_TITLES = {"wordpiece": "WordPiece", "bpe": "byte-level BPE", "unigram": "Unigram", "characters": "single-character"}
+_BERT_SIZE = 30_522
+_BLOCK = 1 << 15  # characters; the text is sampled in blocks
+_SAMPLE = 1280  # blocks that the vocabulary is trained on
+_SCAN = 1 << 16  # blocks that the sample is drawn from
+_LONGEST_WORD = 100  # WordPiece calls a longer word unknown
+
+
+def type_to_train(files: Sequence[File], settings: CorpusSettings) -> str:
+    if settings.tokenizer_type:
+        return settings.tokenizer_type
+    paths = (Path(file.path) for file in files if file.size)
+    if files[0].path != BUILT_IN and all(
+        (named_format(path, settings.data_format, settings.conventions) or peek_format(path, settings)) == "fasta"
+        for path in paths
+    ):
+        return "characters"
+    return "bpe" if settings.keep_whitespace else "wordpiece"
+
+
+def train_tokenizer(files: Sequence[File], settings: CorpusSettings) -> Tokenizer:
+    kind, asked = type_to_train(files, settings), settings.vocab_size
+    log.info("Training a %s vocabulary", _TITLES[kind])
+    sample = sample_text(files, settings)
+    is_large, least_count = len(sample) == _SAMPLE, 1 if asked else 2
+
+    def size(words: int, letters: int) -> int:
+        if asked or is_large:
+            return asked or _BERT_SIZE
+        # Few enough tokens that each is seen often enough to be learned.
+        return min(_BERT_SIZE, 64 * math.ceil(max(10 * math.sqrt(words), 1.5 * letters, 1) / 64))
+
+    if kind == "characters":
+        backend = train_characters(sample, asked or _BERT_SIZE)
+    elif kind == "bpe":
+        backend = train_bpe(sample, size, least_count)
+    elif kind == "unigram":
+        backend = train_unigram(sample, size, settings.keep_whitespace)
+    else:
+        backend = _train_word_piece(sample, size, least_count, settings.cased)
+    tokenizer = Tokenizer(backend, BERT_ROLES)
+    if asked and tokenizer.vocab_size < asked:
+        log.warning("The text yields only %d tokens, fewer than --vocab-size %d", tokenizer.vocab_size, asked)
+    return tokenizer
+
+
+def _train_word_piece(sample: list[str], size_for: Size, least_count: int, cased: bool) -> tokenizers.Tokenizer:
+    # Accents stay: stripping them also strips the vowels of Hindi and Thai and the voicing marks of Japanese.
+    pipeline = partial(word_piece, lowercase=not cased, strip_accents=False)
+    words = _count_words(sample, pipeline(SPECIALS))
+    letters = _letters(words)
+    size = size_for(words.total(), len(letters))
+    alphabet = set(letters[: size - len(SPECIALS)])
+
+    # The trainer breaks ties by id, and numbers letters in hash order unless it is given them first.
+    trainer = tokenizers.trainers.WordPieceTrainer(
+        vocab_size=size,
+        min_frequency=least_count,
+        special_tokens=SPECIALS + sorted(alphabet),
+        show_progress=False,
+    )
+    learner = tokenizers.Tokenizer(tokenizers.models.WordPiece())
+    learner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    spelled = (
+        each for each in words.items() if each[0][0] in alphabet and all(f"##{c}" in alphabet for c in each[0][1:])
+    )
+    learner.train_from_iterator(spell_out(spelled), trainer)
+    vocabulary = learner.get_vocab()
+    return pipeline(sorted(vocabulary, key=vocabulary.__getitem__))
+
+
+def sample_text(files: Sequence[File], settings: CorpusSettings) -> list[str]:
+    """Blocks drawn evenly from all the text or, past 2 GB, from the start of files spread over the whole list."""
+    groups = [list(files)]
+    if sum(file.size for file in files) > _SCAN * _BLOCK:
+        groups = in_groups(files, _SCAN * _BLOCK // 256)
+        groups = groups[:: math.ceil(len(groups) / 256)]
+    blocks = (
+        "".join(text + " " * ends for text, ends in batch)
+        for group in groups
+        for batch in islice(
+            in_batches(filter(lambda each: each[0], read_fragments(group, settings)), _BLOCK), _SCAN // len(groups)
+        )
+    )
+    numbered = ((xxhash.xxh3_64_intdigest(b"%d" % number), block) for number, block in enumerate(blocks))
+    return [block for _, block in heapq.nsmallest(_SAMPLE, numbered)]
+
+
+def _count_words(blocks: list[str], pipeline: tokenizers.Tokenizer) -> Counter[str]:
+    """Words as the finished tokenizer will see them. Empties `blocks`, to free their memory early."""
+    raw: Counter[str] = Counter()
+    while blocks:
+        raw.update(blocks.pop().split())
+    words: Counter[str] = Counter()
+    for text, count in raw.items():
+        for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(pipeline.normalizer.normalize_str(text)):
+            if len(word) <= _LONGEST_WORD:
+                words[word] += count
+    return words
+
+
+def _letters(words: Counter[str]) -> list[str]:
+    """Letters and their ## forms, most needed first. ASCII is always there, for text met after training."""
+    counts = Counter(dict.fromkeys(string.ascii_lowercase + string.digits + string.punctuation, 0))
+    counts.update({f"##{letter}": 0 for letter in string.ascii_lowercase + string.digits})
+    for word, count in words.items():
+        counts[word[0]] += count
+        for letter in word[1:]:
+            counts[letter] += count  # the trainer adds the plain form of every letter it meets
+            counts[f"##{letter}"] += count
+    return sorted(counts, key=lambda letter: (-counts[letter], len(letter), letter))

@@ -1,0 +1,1 @@
+"""What runs an objective's forward and backward passes: autograd, CUDA graphs or ONNX Runtime."""

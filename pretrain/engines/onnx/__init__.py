@@ -1,0 +1,1 @@
+"""Gradients through ONNX Runtime. All but `packages` and `engine` need the optional packages to import."""

@@ -1,1 +1,0 @@
-"""Scoring a model: held-out loss, and fine-tuning."""

@@ -1,0 +1,1 @@
+"""Fused CPU kernels in C, compiled for this machine on first use."""

@@ -1,0 +1,51 @@
+"""Compile the C sources, once for each kind of CPU."""
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import xxhash
+
+from pretrain.files import default_cache_dir, sync
+
+SOURCES = Path(__file__).parent
+FLAGS = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=fast", "-ftree-vectorize"]
+
+
+@functools.cache
+def processor() -> str:
+    """The CPU's make and abilities. Nodes that share a home folder may differ in them."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
+    wanted = ("vendor_id", "model", "flags", "Features", "CPU part")
+    return "\n".join([platform.machine(), *(line for line in lines if line.startswith(wanted))])
+
+
+def compiled(target: str | None = None, *defines: str) -> ctypes.CDLL:
+    """Raises OSError or CalledProcessError where there is no working compiler. `target` is a flag such as -mavx2."""
+    target = target or ("-march=native" if platform.machine() == "x86_64" else "-mcpu=native")
+    threads = ["-fopenmp"] if platform.system() == "Linux" else []  # torch's own OpenMP runtime serves both
+    command = [*shlex.split(os.environ.get("CC", "cc")), *FLAGS, *target.split(), *defines, *threads]
+    sources = [path.read_text() for path in sorted(SOURCES.glob("*.[ch]"))]
+    key = xxhash.xxh3_64_hexdigest("\0".join([*command, processor(), *platform.libc_ver(), *sources]).encode())
+    cached = default_cache_dir() / "kernels" / f"{key}.so"
+    if cached.exists():
+        return ctypes.CDLL(str(cached))
+    try:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        folder, keep = tempfile.TemporaryDirectory(dir=cached.parent), True
+    except OSError:  # a full or read-only home costs a compilation each run, not the speed
+        folder, keep = tempfile.TemporaryDirectory(), False
+    with folder:
+        built = Path(folder.name, cached.name)
+        files = map(str, sorted(SOURCES.glob("*.c")))
+        subprocess.run([*command, *files, "-lm", "-o", str(built)], check=True, capture_output=True)
+        if keep:
+            sync(built)
+            built = built.replace(cached)
+        return ctypes.CDLL(str(built))

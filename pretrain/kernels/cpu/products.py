@@ -1,0 +1,88 @@
+"""Who multiplies a model's matrices: our kernels, torch in fp32, or torch on the CPU's bf16 unit."""
+
+import torch
+from torch import Tensor
+
+from pretrain.kernels.cpu.library import FORMATS, Kernels
+
+_LARGE = 512  # with AVX2 and no side shorter than this, MKL is the faster on AMD too
+
+
+class Products:
+    """torch's products in fp32. A 16-bit `dtype` is emulated, by rounding operands and results to it."""
+
+    storage = torch.float32  # of operands and results
+
+    def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
+        self.kernels, self.dtype = kernels, dtype
+
+    def operand(self, matrix: Tensor) -> Tensor:
+        """A contiguous matrix as `multiply` takes it. This may cost a copy, so keep it for all its products."""
+        return matrix if self.dtype == torch.float32 else self._round(matrix, torch.empty_like(matrix))
+
+    def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        """a @ b + bias, of operands or their transposes."""
+        out = a @ b if bias is None else torch.addmm(bias, a, b)
+        return out if self.dtype == torch.float32 else self._round(out, out)
+
+    def add(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """total += a @ b, where the sum is not rounded beyond its own type."""
+        return total.addmm_(a, b) if total.dtype == self.dtype else total.add_(self.multiply(a, b))
+
+    def _round(self, matrix: Tensor, out: Tensor) -> Tensor:
+        self.kernels.call("round_values", out, matrix, matrix.numel(), FORMATS[self.dtype])
+        return out
+
+
+class Bf16Products(Products):
+    """torch hands these to oneDNN, which sums in fp32 and rounds the result once."""
+
+    storage = torch.bfloat16
+
+    def operand(self, matrix: Tensor) -> Tensor:
+        return matrix.bfloat16()
+
+    def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        return a @ b if bias is None else torch.addmm(bias.bfloat16(), a, b)
+
+    def add(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if total.dtype == torch.bfloat16:
+            return total.addmm_(a, b)
+        self.kernels.call("add_values", total, a @ b, total.numel())  # torch would first make an fp32 copy
+        return total
+
+
+class OwnProducts(Products):
+    """They round their operands while they copy them into the cache, so 16 bits cost no pass over memory."""
+
+    def operand(self, matrix: Tensor) -> Tensor:
+        return matrix
+
+    def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._into(a.new_empty(len(a), b.shape[1]), a, b, bias, add=False)
+
+    def add(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self._into(total, a, b, None, add=True)
+
+    def _into(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, add: bool) -> Tensor:
+        (m, k), n = a.shape, b.shape[1]
+        assert len(b) == k and out.shape == (m, n)
+        if self.dtype == torch.float32 and self.kernels.lanes == 8 and min(m, n, k) >= _LARGE:
+            return torch.addmm(out if bias is None else bias, a, b, beta=int(add or bias is not None), out=out)
+        self.kernels.call("matmul", m, n, k, *_strided(a), *_strided(b), out, n, bias, int(add), FORMATS[self.dtype])
+        return out
+
+
+def products_for(kernels: Kernels, dtype: torch.dtype) -> Products:
+    """For the layers of a model."""
+    if dtype == torch.bfloat16 and kernels.bf16_unit:
+        return Bf16Products(kernels, dtype)
+    if kernels.own_products and not (kernels.mkl_is_at_home and dtype == torch.float32):
+        return OwnProducts(kernels, dtype)
+    return Products(kernels, dtype)
+
+
+def _strided(matrix: Tensor) -> tuple[Tensor, int, int]:
+    if matrix.is_contiguous():
+        return matrix, matrix.shape[1], 1
+    return matrix.t(), 1, matrix.shape[0]

@@ -1,0 +1,1 @@
+"""One folder for each family of encoders, and the table that lists them."""

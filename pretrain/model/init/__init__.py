@@ -1,0 +1,1 @@
+"""Weight initialisation that serves any family. Each family has its own in its folder."""

@@ -1,0 +1,1 @@
+"""Models on disk: `transformers` folders and ONNX files."""

@@ -1,0 +1,68 @@
+"""Starting a deeper, wider, shallower or narrower model from a trained one."""
+
+import re
+
+import torch
+from torch import Tensor, nn
+
+from pretrain.model.config import ModelConfig
+from pretrain.model.encoder import Encoder
+from pretrain.model.transfer.tables import Tensors
+
+_LAYER = re.compile(r"(?<=\.layer\.)\d+|(?<=\.layers\.)\d+")
+_BLOCKS = {"Wqkv": 3, "Wi": 2}  # layers that are several matrices side by side
+_NOISE = 0.5
+
+
+def resized(tensors: Tensors, old: ModelConfig, model: Encoder, seed: int) -> Tensors:
+    """`tensors` in the depth and the widths of `model`. Tables keep their number of rows."""
+    new, generator = model.config, torch.Generator().manual_seed(seed + 1)
+    layers = _layers(old.num_hidden_layers, new.num_hidden_layers)
+    result: dict[str, Tensor] = {}
+    for name, own in model.named_parameters():
+        stock_name, owner = new.stock_name(name), name.rpartition(".")[0]
+        theirs = tensors.get(_LAYER.sub(lambda depth: str(layers[int(depth[0])]), stock_name))
+        if theirs is None:
+            if _LAYER.search(name):  # ModernBERT's first layer has no norm before attention
+                result[stock_name] = own
+            continue
+        module = model.get_submodule(owner)
+        if isinstance(module, nn.Embedding):
+            theirs = _along(theirs, 1, own.shape[1])
+        elif own is not model.decoder[1]:
+            blocks = _BLOCKS.get(owner.rpartition(".")[2], 1)
+            theirs = torch.cat([_along(part, 0, len(own) // blocks) for part in theirs.chunk(blocks)])
+            if own.ndim == 2:
+                theirs = _for_inputs(theirs, own.shape[1], generator)
+            elif isinstance(module, nn.LayerNorm) and name.startswith(tuple(model.heads)):
+                theirs = theirs / _copies(old.embedding_width, len(own))  # the decoder sums over the copies
+        result[stock_name] = theirs
+    return result
+
+
+def _layers(old: int, new: int) -> list[int]:
+    """For each new layer, the old one that it starts from. No other order measured better than stacking."""
+    return [depth % old for depth in range(new)]
+
+
+def _channels(old: int, new: int) -> Tensor:
+    return torch.arange(new) % old
+
+
+def _copies(old: int, new: int) -> Tensor:
+    """For each new channel, how many stand for its old one."""
+    channels = _channels(old, new)
+    return channels.bincount()[channels]
+
+
+def _along(tensor: Tensor, axis: int, size: int) -> Tensor:
+    return tensor.index_select(axis, _channels(tensor.shape[axis], size))
+
+
+def _for_inputs(weight: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    """The copies of an input share its weights, unevenly, so that they can learn apart."""
+    old, channels = weight.shape[1], _channels(weight.shape[1], size)
+    copies = _copies(old, size)
+    noise = _NOISE * weight.std() * torch.randn(len(weight), size, generator=generator)
+    noise -= torch.zeros_like(weight).index_add_(1, channels, noise)[:, channels] / copies
+    return weight[:, channels] / copies + noise

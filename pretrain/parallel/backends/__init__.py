@@ -1,0 +1,1 @@
+"""The libraries that ranks talk through: MPI, gloo and NCCL."""

@@ -1,0 +1,23 @@
+"""The log as people see it: plain lines on stderr, from rank 0."""
+
+import contextlib
+import logging
+import sys
+
+from pretrain.parallel.group import Group
+
+
+class LogLines(logging.Handler):
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self._group = group
+
+    def emit(self, record: logging.LogRecord) -> None:
+        group, prefix = self._group, "warning: " if record.levelno >= logging.WARNING else ""
+        if getattr(record, "any_rank", False) and group.size > 1:  # what the other ranks cannot know of
+            prefix += f"for {group.name([group.rank])}, "
+        elif group.rank:
+            return
+        with contextlib.suppress(OSError):  # its reader may have gone, as `tee` does on Ctrl-C
+            # The stream is looked up each time, since a progress bar stands in for it while it is shown.
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Checkpoints: their format, writing them, which to keep, and resuming from one."""

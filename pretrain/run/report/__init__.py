@@ -1,1 +1,0 @@
-"""The `report` command: a run's health, in words and a plot. It reads only, and needs no torch."""

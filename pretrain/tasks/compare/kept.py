@@ -1,0 +1,71 @@
+"""The answers of finished fine-tunes, named by the content of all that decided them. Nothing else is stored."""
+
+import logging
+import uuid
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+import pretrain
+from pretrain.data.arrays import digest
+from pretrain.errors import UserError
+from pretrain.files import sync
+from pretrain.tasks.fine_tuner import FineTuner, Fit, Predictions
+
+log = logging.getLogger(__name__)
+
+VERSION = 1  # part of every name. Raise it when the same settings would give other answers
+_DECIDING = {"epochs", "global_batch_size", "micro_batch_size", "warmup_proportion", "weight_decay"}
+
+
+class Kept:
+    """It reads from all of `folders`, and writes to the first. The number of ranks may differ from job to job."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = folders
+        self.reused = 0
+
+    def fit(self, tuner: FineTuner, rate: float, seed: int) -> Fit:
+        """Collective. Fine-tunes, unless that has been done."""
+        name = tuner.group.on_root(lambda: f"{_name(tuner, rate, seed)}.npz")
+        found = next(filter(None, (_read(folder / name) for folder in self._folders)), None)
+        if all(tuner.group.gather(found is not None)) and found:
+            self.reused += 1
+            return Fit(found)
+        predictions = tuner.fit(rate, seed).predictions
+        tuner.group.on_root(lambda: _write(self._folders[0] / name, predictions))
+        return Fit(predictions)
+
+
+def _name(tuner: FineTuner, rate: float, seed: int) -> str:
+    task, data = (
+        [tuner.task.name, tuner.task.describe()],
+        {name: each.fingerprint for name, each in tuner.task.splits.items()},
+    )
+    training = [tuner.settings.model_dump(include=_DECIDING), tuner.precision, rate, seed] if tuner.steps else None
+    return digest([VERSION, pretrain.__version__, tuner.start.fingerprint, task, data, training])
+
+
+def _read(path: Path) -> Predictions | None:
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        log.warning("%s is damaged, so that fine-tune is done again", path)
+        return None
+
+
+def _write(path: Path, predictions: Predictions) -> None:
+    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp.npz")
+    try:
+        np.savez(scratch, allow_pickle=False, **predictions)
+        sync(scratch)
+        scratch.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write in {path.parent}: {error.strerror}; the earlier fine-tunes are kept") from None
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,105 @@
+"""The one loop that fine-tunes, for every task."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from pretrain import optim
+from pretrain.config.commands import TaskSettings
+from pretrain.data.arrays import draw, permute
+from pretrain.errors import UserError
+from pretrain.model import choose_ops
+from pretrain.optim.schedules import rate_for_width
+from pretrain.parallel import Group
+from pretrain.tasks.runner import Runner
+from pretrain.tasks.start import Start
+from pretrain.tasks.task import Task
+from pretrain.ticker import Ticker
+from pretrain.trainer import Trainer
+from pretrain.trainer.precision import DTYPES, Precision
+
+log = logging.getLogger(__name__)
+
+Predictions = dict[str, NDArray[Any]]  # for each split but the training one
+
+_LOSS_SCALE = 1024.0  # a short job has no steps to spare for coming down from a higher one
+
+
+@dataclass(frozen=True)
+class Fit:
+    predictions: Predictions
+    model: nn.Module | None = None  # absent from one that was done before
+
+
+class FineTuner:
+    """Fine-tunes copies of one model on one task, whose examples it tokenizes once. All of it is collective."""
+
+    def __init__(self, task: Task, start: Start, settings: TaskSettings, device: torch.device, group: Group) -> None:
+        self.task, self.start, self.settings = task, start, settings
+        self.device, self.group = device, group
+        self.data = {name: task.tokenize(examples, start) for name, examples in task.splits.items()}
+        self.steps = math.ceil(
+            settings.epochs and settings.epochs * self.data["train"].rows / settings.global_batch_size
+        )
+        if self.steps and settings.global_batch_size > max(4096, 10 * (rows := self.data["train"].rows)):
+            raise UserError(f"--global-batch-size {settings.global_batch_size} is over ten times the {rows:,} examples")
+        self.precision: Precision = settings.precision or ("fp16" if device.type == "cuda" else "fp32")
+        self.default_rate = rate_for_width(task.rate_at_128, start.config.hidden_size)
+        self._ops = {
+            each: choose_ops(start.config, device, DTYPES[each], group)
+            for each in dict.fromkeys([self.precision, "fp32"])
+        }
+
+    def warn_of_cuts(self) -> None:
+        names = {"train": "training"}
+        if any(data.texts.truncated for data in self.data.values()):
+            *first, last = (f"{data.texts.truncated} {names.get(name, name)}" for name, data in self.data.items())
+            counts = " and ".join(filter(None, [", ".join(first), last]))
+            log.warning("%s examples are cut to %d tokens", counts, self.start.max_length)
+
+    def fit(self, rate: float, seed: int) -> Fit:
+        """The dev and test examples are answered once, after the last step."""
+        model = self.task.new_model(self.start.encoder(seed), self.start, seed + 1).to(self.device)
+        if self.steps:
+            self._train(model, rate, seed)
+        else:
+            self.group.broadcast_weights(list(model.state_dict().values()))
+        self.task.finish(model)
+        run = Runner(model.eval(), self._ops["fp32"], "fp32", self.device, self.group, self.settings.micro_batch_size)
+        with torch.no_grad():
+            predictions = {name: self.task.predict(run, data) for name, data in self.data.items() if name != "train"}
+        model.zero_grad()  # which frees the trainer's buffer
+        return Fit(predictions, model.cpu())
+
+    def outcomes(self, predictions: Predictions, split: str) -> NDArray[Any]:
+        return self.task.outcomes(self.task.splits[split], predictions[split])
+
+    def _train(self, model: nn.Module, rate: float, seed: int) -> None:
+        settings, data, steps, ops = self.settings, self.data["train"], self.steps, self._ops[self.precision]
+        precision = "fp32" if ops.rounds_itself else self.precision
+        run = Runner(model.train(), ops, precision, self.device, self.group, settings.micro_batch_size)
+        trainer = Trainer(
+            model,
+            lambda _, micro_batch: micro_batch(),
+            optim.Adam(rate, weight_decay=settings.weight_decay),
+            schedule=optim.WarmupSchedule("linear", rate, steps, int(settings.warmup_proportion * steps)),
+            precision=precision,
+            loss_scaler=optim.DynamicLossScaler(_LOSS_SCALE) if self.precision == "fp16" else None,
+            reduction="sum",
+            seed=seed,
+            group=self.group,
+        )
+        ticker, recent, size = Ticker("step", steps), 0.0, settings.global_batch_size
+        for step in range(steps):
+            epoch, place = np.divmod(step * size + np.arange(size), data.rows)
+            rows = permute(place, data.rows, draw(seed, epoch))
+            loss = trainer.step(self.task.micro_batches(run, data, rows, int(draw(seed, step)[0])) or [None]).loss
+            if math.isfinite(loss):
+                recent += (loss - recent) / min(step + 1, 50)
+            ticker.tick(f"loss {recent:.3f}")

@@ -1,0 +1,96 @@
+"""The `finetune` command: one model's scores on a task, and the fine-tuned model itself."""
+
+import logging
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pretrain.config.commands import FinetuneSettings
+from pretrain.model.io import output_folder
+from pretrain.parallel import Group
+from pretrain.parallel.devices import take_device
+from pretrain.tasks.fine_tuner import FineTuner, Fit
+from pretrain.tasks.kinds.table import open_task
+from pretrain.tasks.results import check_new, rounded, write_rows
+from pretrain.tasks.start import Start
+from pretrain.tasks.tuning import merit, metric_of, tune
+
+log = logging.getLogger(__name__)
+
+
+def finetune(location: str, settings: FinetuneSettings, group: Group) -> dict[str, Any]:
+    """Collective. The test file is scored after the last step, and chooses nothing."""
+    group.stall_timeout = settings.stall_timeout
+    device = take_device(settings.device, group, share=settings.share_gpus)
+    group.on_root(lambda: _check_outputs(settings))
+    task = open_task(settings, group)
+    metric = metric_of(task, settings)
+    tuner = FineTuner(task, Start(location, settings, group, task.embeds_texts), settings, device, group)
+    tuner.warn_of_cuts()
+    if tuner.steps:
+        rates = " or ".join(
+            f"{rate:g}" for rate in settings.learning_rates or [settings.learning_rate or tuner.default_rate]
+        )
+        plan = f"{tuner.steps:,}", settings.global_batch_size, settings.epochs, rates, tuner.precision
+        log.info("Plan     %s steps of %d (%g epochs), adam at %s, %s", *plan)
+
+    # The model that is kept is the best on the dev examples, or else the first.
+    scores, choices = [], []
+    kept: tuple[float, int, Fit] | None = None
+    for number, seed in enumerate(settings.all_seeds):
+        tuned = tune(tuner, seed)
+        scores.append(own := _scores(tuner, tuned.fit))
+        choices.append(
+            {"learning_rate": tuned.rate, "seed": seed} | ({"tuning": tuned.tuning()} if tuned.tried else {})
+        )
+        if len(settings.all_seeds) > 1:
+            log.info("Seed     %d: test %s %s", seed, metric, rounded(own[metric]))
+        worth = merit(metric, own["dev"][metric]) if "dev" in own else 0.0
+        if kept is None or worth > kept[0]:
+            kept = worth, number, tuned.fit
+        del tuned
+    assert kept is not None
+    _, best, fit = kept
+    group.on_root(lambda: _write(tuner, fit, settings, f"{metric} {rounded(scores[best][metric])}"))
+
+    result: dict[str, Any] = rounded(_over_seeds(statistics.fmean, scores)) | {"task": task.name, "metric": metric}
+    if len(scores) > 1:
+        result["std"] = {
+            name: rounded(_over_seeds(statistics.stdev, [own[name] for own in scores])) for name in task.metrics
+        }
+        result["seeds"] = [choice | rounded(own) for choice, own in zip(choices, scores, strict=True)]
+    result |= task.describe() | {"max_seq_length": tuner.start.max_length}
+    for name, data in tuner.data.items():
+        result |= {f"{name}_examples": len(task.splits[name]), f"{name}_truncated": data.texts.truncated}
+    return result | {"steps": tuner.steps} | choices[best]
+
+
+def _check_outputs(settings: FinetuneSettings) -> None:
+    if settings.output_dir:
+        output_folder.check_free(settings.output_dir)
+    if settings.predictions:
+        check_new(settings.predictions, "--predictions", settings.output_dir)
+
+
+def _scores(tuner: FineTuner, fit: Fit) -> dict[str, Any]:
+    task, outcomes = tuner.task, tuner.outcomes(fit.predictions, "test")
+    if problem := task.complaint(outcomes):
+        log.warning("%s", problem)
+    dev = {"dev": task.scores(tuner.outcomes(fit.predictions, "dev"))} if "dev" in fit.predictions else {}
+    return {**task.scores(outcomes), **task.breakdown(outcomes), **dev}
+
+
+def _over_seeds(combine: Callable[[Sequence[float]], float], values: list[Any]) -> Any:
+    """Combines the scores in nested mappings. Counts are the same for every seed."""
+    if isinstance(values[0], dict):
+        return {name: _over_seeds(combine, [each[name] for each in values]) for name in values[0]}
+    return None if None in values else values[0] if isinstance(values[0], int) else combine(values)
+
+
+def _write(tuner: FineTuner, fit: Fit, settings: FinetuneSettings, score: str) -> None:
+    if folder := settings.output_dir:
+        log.info("Saving the model, which scores %s", score)
+        with output_folder.new_folder(folder) as scratch:
+            tuner.task.save(fit.model, tuner.start, scratch)
+    if settings.predictions:
+        write_rows(settings.predictions, tuner.task.answers(tuner.task.splits["test"], fit.predictions["test"]))

@@ -1,0 +1,74 @@
+"""An encoder of any family under a head that needs nothing but the `Encoder` interface."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pretrain.model import Encoder, Inputs, Ops
+from pretrain.model.encoder import WORD_HEAD
+
+_DROPOUTS = ("classifier_dropout", "hidden_dropout_prob", "dropout")  # a family's first is its head's
+_TAG_THROUGH_THE_WORD_HEAD = ("modernbert",)  # their stock taggers keep its transform
+
+
+class _OnEncoder(nn.Module):
+    """The pretraining heads, but for those that are `kept`, are neither trained nor saved."""
+
+    def __init__(self, encoder: Encoder, kept: str | None) -> None:
+        super().__init__()
+        self.encoder = encoder
+        dropped = tuple(prefix for prefix, head in encoder.heads.items() if head != kept)
+        self._unused = {
+            name
+            for name, parameter in encoder.named_parameters()
+            if name.startswith(dropped) or parameter is encoder.decoder[1]
+        }
+        for name in self._unused:
+            encoder.get_parameter(name).requires_grad_(False)
+
+    def stock_weights(self) -> dict[str, Tensor]:
+        weights = self.encoder.state_dict()
+        return {self.encoder.config.stock_name(name): weights[name] for name in weights if name not in self._unused}
+
+
+class Tagger(_OnEncoder):
+    """As `transformers`' ...ForTokenClassification, at the targets alone."""
+
+    def __init__(self, encoder: Encoder, tags: int, seed: int) -> None:
+        config = encoder.config
+        transforms = config.model_type in _TAG_THROUGH_THE_WORD_HEAD
+        super().__init__(encoder, WORD_HEAD if transforms else None)
+        self._transforms = transforms
+        self._dropout = next((rate for name in _DROPOUTS if (rate := getattr(config, name, None)) is not None), 0.0)
+        self.out = nn.utils.skip_init(nn.Linear, config.hidden_size, tags)
+        nn.init.normal_(self.out.weight, std=config.initializer_range, generator=torch.Generator().manual_seed(seed))
+        nn.init.zeros_(self.out.bias)
+
+    def forward(self, inputs: Inputs, ops: Ops) -> Tensor:
+        """[targets, tags]"""
+        hidden = self.encoder(inputs, ops).index_select(0, inputs.target_rows)
+        if self._transforms:
+            hidden = self.encoder.transform(hidden, ops)
+        return ops.linear(ops.dropout(hidden, self._dropout * self.training), self.out).float()
+
+    def stock_weights(self) -> dict[str, Tensor]:
+        return {**super().stock_weights(), **self.out.state_dict(prefix="classifier.")}
+
+
+class Embedder(_OnEncoder):
+    """A text's vector, of length 1: the mean of its tokens' or, with `pooling` "cls", its first token's."""
+
+    def __init__(self, encoder: Encoder, pooling: str) -> None:
+        super().__init__(encoder, None)
+        self.width, self._pooling = encoder.config.hidden_size, pooling
+        # The pooler is saved as it came, since AutoModel would warn of its absence.
+        self._unused = {name for name in self._unused if ".pooler." not in name}
+
+    def forward(self, inputs: Inputs, ops: Ops) -> Tensor:
+        """[sequences, width]"""
+        if self._pooling == "cls":
+            return F.normalize(self.encoder(inputs, ops).index_select(0, inputs.first_rows).float())
+        hidden = self.encoder(dataclasses.replace(inputs, read=None), ops).float()
+        return F.normalize(torch.segment_reduce(hidden, "mean", offsets=inputs.all_layout.offsets[0], unsafe=True))

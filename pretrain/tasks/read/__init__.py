@@ -1,0 +1,1 @@
+"""Users' labelled files: tables, tagged sentences, queries with their passages, and minimal pairs."""

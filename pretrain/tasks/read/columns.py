@@ -1,0 +1,113 @@
+"""The rows of a labelled table, and which of its columns hold the text and the label."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from pretrain.config.commands import TaskSettings
+from pretrain.data import column_key, read_table
+from pretrain.data.read.streams import format_suffix, open_text
+from pretrain.errors import UserError
+
+Row = dict[str, Any]
+
+# The names in GLUE's own files and on the hub. The first that a table has is taken.
+TEXTS = (
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("#1 string", "#2 string"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("sentence_a", "sentence_b"),
+    ("text", "text_pair"),
+    ("sentence",),
+    ("text",),
+)
+LABELS = ("gold_label", "label", "labels", "is_duplicate", "quality", "score", "class", "target")
+IDS = ("", "id", "idx", "index", "unnamed: 0")
+_COLA = ("source", "label", "mark", "sentence")  # its files have no header
+_COLA_ROW = re.compile(r"[a-z][\w-]*\t[01]\t[*?]*\t[^\t]+")
+
+
+def holds_lists(path: Path, settings: TaskSettings) -> bool:
+    """Whether the file's format can have a list in a cell."""
+    return format_suffix(path) in (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather")
+
+
+def rows(path: Path, columns: Sequence[str], settings: TaskSettings) -> Iterator[Row]:
+    if format_suffix(path) == ".tsv" and set(columns) <= set(_COLA) and not settings.no_header:
+        with open_text(path, settings.encoding) as file:
+            lines = (line.rstrip("\n") for line in file if line.strip())
+            if _COLA_ROW.fullmatch(first := next(lines, "")):
+                yield from (dict(zip(_COLA, line.split("\t", 3), strict=False)) for line in chain([first], lines))
+                return
+    if settings.no_header and holds_lists(path, settings):
+        raise UserError(f"--no-header is for CSV, TSV and CoNLL files, and {path} names its columns")
+    flags = "--text-column or --label-column"
+    yield from read_table(path, columns, settings.encoding, flags, no_header=settings.no_header)
+
+
+def first_rows(path: Path, settings: TaskSettings) -> list[Row]:
+    """Enough of them to tell what the table holds."""
+    head = list(islice(rows(path, (), settings), 100))
+    if not any(head):
+        raise UserError(f"{path} has no examples")
+    return head
+
+
+def names_in(head: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(head)))
+
+
+def unclear(path: Path, present: Sequence[str], question: str) -> UserError:
+    return UserError(f"{path} has the columns {', '.join(repr(name[:40]) for name in present[:20])}: {question}")
+
+
+def refuse_if_headless(path: Path, head: Sequence[Row], settings: TaskSettings) -> None:
+    """For a table whose names are not the usual ones. A sentence, or a value of its own column, is no name."""
+    if settings.no_header or holds_lists(path, settings):
+        return
+    names = names_in(head)
+    if any(len(name.split()) > 4 or (name and any(column_key(row[name]) == name for row in head)) for name in names):
+        first = ", ".join(repr(name[:30]) for name in names[:5])
+        raise UserError(
+            f"{path} has no header, since its first row is {first}: pass --no-header, and give "
+            "--text-column and --label-column by number, from 1"
+        )
+
+
+def text_and_label(path: Path, settings: TaskSettings) -> tuple[tuple[str, ...], str]:
+    texts, label = tuple(map(column_key, settings.text_column)), column_key(settings.label_column or "")
+    if not (texts and label):
+        head = first_rows(path, settings)
+        present = names_in(head)
+        free = [name for name in present if name not in (*IDS, *texts, label)]
+        if settings.no_header and not texts:
+            prose = [name for name in free if sum(" " in row[name].strip() for row in head) > len(head) / 2]
+            texts = tuple(prose) if len(prose) <= 2 else ()
+        label = label or next((name for name in LABELS if name in free), "")
+        free = [name for name in free if name != label]
+        texts = texts or next((names for names in TEXTS if set(names) <= set(free)), ())
+        free = [name for name in free if name not in texts]
+        if len(free) == 1 and bool(texts) != bool(label):  # one column is left, and one part to fill
+            texts, label = texts or (free[0],), label or free[0]
+        if not (label and texts):
+            refuse_if_headless(path, head, settings)
+        if not label:
+            each = "; for a label in each column, pass --task labels" * (len(free) > 2 and not settings.task)
+            raise unclear(path, present, f"say which holds the label, with --label-column{each}")
+        if not texts:
+            raise unclear(path, present, "say which one or two hold the text, with --text-column")
+    if label in texts:
+        raise UserError(f"the column {label!r} cannot be both --text-column and --label-column")
+    return texts, label
+
+
+def cell(path: Path, column: str, value: Any) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise UserError(f"{path}: {column} holds {str(value)[:40]}, not a single text or number")
+    return "" if value is None or value != value else str(value).strip()  # NaN is how pandas saves an empty cell

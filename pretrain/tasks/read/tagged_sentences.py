@@ -1,0 +1,120 @@
+"""Sentences with a tag for each word, from CoNLL files or from tables of lists, and what their tags mean."""
+
+import operator
+import re
+from collections.abc import Iterable
+from itertools import chain, dropwhile, pairwise
+from pathlib import Path
+
+from pretrain.config.commands import TaskSettings
+from pretrain.data import column_key
+from pretrain.errors import UserError
+from pretrain.tasks.read import columns, conll
+from pretrain.tasks.read.conll import TAG_COLUMNS, WORD_COLUMNS, Sentence
+from pretrain.tasks.read.examples import Examples, Splits
+
+OUTSIDE = "O"
+_PREFIXED = re.compile(r"([BIMESLU])(?:[-_](.+))?", re.IGNORECASE)  # BIO, BIOES, BILOU and BMES
+
+
+def looks_tagged(path: Path, settings: TaskSettings) -> bool:
+    """Whether a file is one of words and their tags, and not a table of texts."""
+    if columns.holds_lists(path, settings):
+        head = columns.first_rows(path, settings)
+        return _list_column(head, map(column_key, settings.text_column or WORD_COLUMNS)) is not None
+    layout, rows = conll.read_layout(path, settings)
+    filled = [row for row in rows if len(row) == layout.width]
+    if layout.width < 2 or len(settings.text_column) > 1 or len(filled) <= 0.9 * sum(map(bool, rows)):
+        return False
+    try:
+        word, tag = conll.columns_of(path, layout, settings)
+    except UserError:
+        return False
+    if sum(" " in row[word] + row[tag] for row in filled) > len(filled) / 10 and "form" not in layout.names:
+        return False
+    tags = {row[tag] for row in filled}
+    if OUTSIDE in tags and _has_prefixes(tags):
+        return True
+    # A table too may have one word a row, with an empty row here and there or after every one.
+    breaks = sum(not before and bool(row) for before, row in pairwise(dropwhile(operator.not_, rows)))
+    has_text_header = "text" in layout.names or any(column_key(cell) in columns.LABELS for cell in filled[0])
+    return max(3 if has_text_header else 1, len(filled) / 500) <= breaks <= len(filled) / 1.5 - 1
+
+
+def read_tagged_sentences(settings: TaskSettings) -> tuple[Splits, bool]:
+    """Also whether the tags have prefixes, such as B- and I-."""
+    if len(settings.text_column) > 1:
+        raise UserError("--task tags takes one --text-column, that of the words")
+    read = {name: _read(path, settings) for name, path in settings.files.items()}
+    train, names = settings.files["train"], dict(enumerate(settings.tag_names))
+    found = set(chain.from_iterable(sentence.tags for sentence in read["train"]))
+    if not names and all(tag.lstrip("-").isdecimal() for tag in found):
+        raise UserError(
+            f"the tags of {train} are numbers, which do not tell where an entity begins: "
+            "name them in order, as in --tag-names O B-PER I-PER"
+        )
+    has_prefixes, spellings = _has_prefixes(settings.tag_names or found), dict[str, str]()
+
+    def clean(tag: str, where: str) -> str:
+        if names:
+            if not (tag.isdecimal() and int(tag) in names):
+                raise UserError(f"{where}: --tag-names names the numbers 0 to {len(names) - 1}, but a tag is {tag!r}")
+            tag = names[int(tag)]
+        if not has_prefixes:
+            return tag
+        if tag.upper() == OUTSIDE:
+            return OUTSIDE
+        if not (parts := _PREFIXED.fullmatch(tag)):
+            raise UserError(f"{where}: the tag {tag[:40]!r} is neither O nor like B-PER, as the others are")
+        return parts[1].upper() + (f"-{spellings.setdefault(parts[2].casefold(), parts[2])}" if parts[2] else "")
+
+    splits, cleaned = {}, dict[str, str]()
+    for name, sentences in read.items():
+        path = settings.files[name]
+        unit = "row" if columns.holds_lists(path, settings) else "line"
+        for sentence in sentences:
+            for tag, place in zip(sentence.tags, sentence.places, strict=True):
+                if tag not in cleaned:
+                    cleaned[tag] = clean(tag, f"{path}, {unit} {place}")
+        tags = [[cleaned[tag] for tag in sentence.tags] for sentence in sentences]
+        splits[name] = Examples([sentence.words for sentence in sentences], tags)
+    if len({cleaned[tag] for tag in found}) == 1:
+        raise UserError(f"every tag in {train} is {found.pop()!r}, so there is nothing to learn; see --label-column")
+    if len(found) > max(1000, sum(map(len, splits["train"].inputs)) / 10):
+        raise UserError(f"{train} has {len(found):,} different tags, too many: name their column with --label-column")
+    return splits, has_prefixes
+
+
+def _has_prefixes(tags: Iterable[str]) -> bool:
+    upper = {tag.upper() for tag in tags}
+    return any(re.match("[BI][-_].", tag) for tag in upper) or ("B" in upper and upper <= set("BIMESLUO"))
+
+
+def _read(path: Path, settings: TaskSettings) -> list[Sentence]:
+    sentences = (_read_lists if columns.holds_lists(path, settings) else conll.read_conll)(path, settings)
+    if not sentences:
+        raise UserError(f"{path} has no examples")
+    return sentences
+
+
+def _read_lists(path: Path, settings: TaskSettings) -> list[Sentence]:
+    head = columns.first_rows(path, settings)
+    words = _list_column(head, map(column_key, settings.text_column or WORD_COLUMNS))
+    tags = _list_column(head, [column_key(settings.label_column)] if settings.label_column else TAG_COLUMNS)
+    if not (words and tags):
+        what, flag = ("tags", "--label-column") if words else ("words", "--text-column")
+        raise columns.unclear(path, columns.names_in(head), f"say which holds the lists of {what}, with {flag}")
+    sentences = []
+    for number, row in enumerate(columns.rows(path, (words, tags), settings), 1):
+        lists = row[words] or [], row[tags] or []
+        if not all(isinstance(each, list) for each in lists) or len(lists[0]) != len(lists[1]):
+            raise UserError(f"{path}, row {number}: {words} and {tags} must be lists of the same length")
+        texts, labels = ([columns.cell(path, name, each) for each in row[name] or []] for name in (words, tags))
+        if not all(labels):
+            raise UserError(f"{path}, row {number}: a word has no tag")
+        sentences += [Sentence(texts, labels, [number] * len(texts))] * bool(texts)
+    return sentences
+
+
+def _list_column(head: list[columns.Row], names: Iterable[str]) -> str | None:
+    return next((name for name in names if any(isinstance(row.get(name), list) for row in head)), None)

@@ -1,0 +1,72 @@
+"""What the commands give out: figures for JSON, and files that are whole or absent, and never replace another."""
+
+import csv
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from pretrain.errors import UserError
+
+
+def rounded(value: Any) -> Any:
+    """Later digits depend on the order of sums, and so on the number of ranks. JSON has no infinity or NaN."""
+    if isinstance(value, dict):
+        return {name: rounded(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [rounded(each) for each in value]
+    if isinstance(value, float):
+        return round(value, 6) if math.isfinite(value) else None
+    return value
+
+
+def check_new(path: Path, flag: str, output_dir: Path | None = None) -> None:
+    """Asked before the work, which a bad name would waste."""
+    path = path.expanduser().absolute()
+    if os.path.lexists(path):
+        raise UserError(f"{flag} {path} already exists: choose another name")
+    if output_dir and output_dir.expanduser().resolve().is_relative_to(path.resolve()):
+        raise UserError(f"{flag} {path} is the place of --output-dir: choose another name")
+    nearest = next(parent for parent in path.parents if parent.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise UserError(f"cannot write {flag} {path}: {nearest} is not a folder that you can write to")
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A scratch file with the same suffix, which becomes `path` if the block succeeds."""
+    path = path.expanduser()
+    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        if os.path.lexists(path):
+            raise UserError(f"something else has meanwhile written {path}: choose another name")
+        scratch.rename(path)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """As JSON Lines or, for a .csv or .tsv file, as a table whose cells hold lists as JSON."""
+    separator = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
+    with new_file(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        if separator is None:
+            file.writelines(f"{_json(row)}\n" for row in rows)
+            return
+        first = next(rows := iter(rows))
+        writer = csv.writer(file, delimiter=separator, lineterminator="\n")
+        writer.writerow(first)
+        for row in chain([first], rows):
+            writer.writerow(_json(cell) if isinstance(cell, list | tuple) else cell for cell in row.values())
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)

@@ -1,0 +1,61 @@
+"""A model at work on one rank: its micro-batches, and the outputs of all ranks together."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from pretrain.data.arrays import Ints
+from pretrain.errors import DivergedError
+from pretrain.model import Inputs, Ops
+from pretrain.parallel import Group
+from pretrain.tasks.encoding import Encoded
+from pretrain.trainer.precision import Precision
+
+_TOKENS = 4096  # in a micro-batch
+
+
+@dataclass(frozen=True)
+class Runner:
+    model: nn.Module
+    ops: Ops
+    precision: Precision  # of the context that a forward pass needs
+    device: torch.device
+    group: Group
+    micro_batch_size: int | None = None
+
+    def __call__(self, texts: Encoded, rows: Ints) -> Tensor:
+        outputs: Tensor = self.model(Inputs.of(texts.batch(rows), self.device), self.ops)
+        return outputs
+
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def split(self, texts: Encoded, rows: Ints) -> list[Ints]:
+        return texts.split(rows, self.micro_batch_size, _TOKENS)
+
+    def gather(self, parts: Iterable[tuple[Ints, Tensor]], shape: tuple[int, int]) -> Tensor:
+        """Collective. One table from all ranks' parts, each of which names the rows that it fills. The rest is 0."""
+        table = torch.zeros(shape, device=self.device)
+        for rows, values in parts:
+            table[self.tensor(rows)] = values.detach().float()
+        self.group.transport(self.device).all_reduce(table.view(-1))()
+        return table
+
+    def outputs(self, texts: Encoded, shape: tuple[int, int], reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        """Collective. A row of `reduce`d outputs for each sequence or, where `texts` has marks, for each of those."""
+
+        def part(rows: Ints) -> tuple[Ints, Tensor]:
+            outputs = self(texts, rows)
+            answers = reduce(outputs).float().where(outputs.isfinite().all(1, keepdim=True), torch.nan)
+            return rows if texts.marks is None else texts.batch(rows).labels, answers
+
+        own = np.arange(self.group.rank, len(texts), self.group.size)
+        table = self.gather(map(part, self.split(texts, own)), shape)
+        if not table.isfinite().all():
+            raise DivergedError("the model's answers are not finite: lower --learning-rate")
+        return table

@@ -1,0 +1,1 @@
+"""The commands around a run: `check`, `evaluate`, `export` and `report`."""

@@ -1,0 +1,184 @@
+"""The checks in order, cheapest first. Each prints its line, or raises what would have sunk the job."""
+
+import logging
+import math
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from pretrain.config.settings import Settings
+from pretrain.data.corpus.checks import unknown_rate
+from pretrain.errors import UserError
+from pretrain.parallel import Group
+from pretrain.parallel.backends import nccl
+from pretrain.run.checkpoints.async_save import CheckpointWriter
+from pretrain.run.checkpoints.resume import agree_on_checkpoint, carried_over
+from pretrain.run.folder import RunFolder
+from pretrain.run.job import Job
+from pretrain.run.logging import console
+from pretrain.run.model_setup import choose_start
+from pretrain.run.setup import build_job
+from pretrain.run.supervision.signals import INTERRUPTED, Signals
+from pretrain.run.supervision.watchdog import Watchdog, watch_start_up
+from pretrain.run.trackers.tracker import require_clients
+from pretrain.tools.check import ranks, storage
+from pretrain.tools.check.memory import Gauge, Memory, require_room_for_weights
+from pretrain.tools.check.schedule import Schedule
+from pretrain.tools.check.timing import Pace, time_evaluation, time_steps
+from pretrain.units import counted, duration, size
+
+log = logging.getLogger(__name__)
+
+_MANY_EPOCHS = 100
+
+
+def check(settings: Settings, group: Group) -> int:
+    """Collective. Returns the exit code."""
+    with nccl.logged() as nccl_network:
+        return _check(settings, group, nccl_network)
+
+
+def _check(settings: Settings, group: Group, nccl_network: Callable[[], str | None]) -> int:
+    import_seconds = time.time() - psutil.Process().create_time()
+    folder = RunFolder(settings.output_dir)
+    _say(group, "Launch", ranks.describe_launch(group))
+    place = Path(group.on_root(lambda: str(storage.nearest_folder(folder))))
+    started = time.perf_counter()
+    checkpoint = agree_on_checkpoint(folder, settings, group)
+    verify_seconds = time.perf_counter() - started
+    if checkpoint is None:
+        group.on_root(lambda: require_clients(settings))
+    _say(group, "Output", f"{folder.path}: {f'resumes from step {checkpoint.step:,}' if checkpoint else 'a new run'}")
+
+    scratch = RunFolder(place / f".pretrain-check-{group.on_root(lambda: uuid.uuid4().hex[:8])}")
+    with watch_start_up(group, place, settings.stall_timeout, f"{scratch.path.name}.alive-"):
+        require_room_for_weights(
+            settings,
+            group,
+            choose_start(
+                carried_over(settings, checkpoint.state if checkpoint else None).in_phase(0), checkpoint, group
+            ).config,
+        )
+        started = time.perf_counter()
+        job = build_job(settings, group, checkpoint)
+    # The run will find its corpus in the cache.
+    start_seconds = import_seconds + verify_seconds + time.perf_counter() - started - job.data_seconds
+    _describe(job)
+    if checkpoint:
+        console.resuming(job, checkpoint)
+    schedule = Schedule(job.plan, job.trainer.steps)
+    if schedule.steps == 0:
+        _say(group, "Ready", f"but the run has already reached step {schedule.last:,}, so it has nothing to train")
+        return 0
+    with Watchdog(group, scratch.path.with_suffix(".stall"), settings.stall_timeout, lambda _: None) as watchdog:
+        if group.size > 1:
+            _say(group, "Network", ranks.try_collectives(job, nccl_network))
+        return _rehearse(job, schedule, folder, scratch, watchdog, start_seconds)
+
+
+def _rehearse(
+    job: Job, schedule: Schedule, folder: RunFolder, scratch: RunFolder, watchdog: Watchdog, start_seconds: float
+) -> int:
+    group, settings, place = job.group, job.plan, scratch.path.parent
+    started = time.perf_counter()
+    writer = CheckpointWriter(job.trainer, job.model, job.data.tokenizer, scratch, 1)  # its copies count as memory
+    start_seconds += time.perf_counter() - started
+    evaluation, paces = time_evaluation(job), []
+    for phase in job.timeline.phases:
+        steps = min(phase.end, schedule.last) - max(phase.first_step, schedule.first)
+        if phase.end > schedule.first:  # even beyond --stop-at-step, since a later job would meet it
+            job.begin(phase.first_step)
+            pace, warm_up_seconds = _rehearse_phase(job, watchdog)
+            first = max(0, schedule.first - phase.first_step)
+            full_steps = (phase.ramp.samples(first + max(0, steps)) - phase.ramp.samples(first)) / job.largest_batch
+            paces.append(full_steps * pace.step)
+            start_seconds += warm_up_seconds
+    step_seconds = sum(paces) / schedule.steps
+
+    def room_for(checkpoint_bytes: float) -> tuple[float, int]:
+        needed = schedule.disk_bytes(step_seconds, checkpoint_bytes, storage.replaceable_checkpoints(folder))
+        return needed, storage.require_space(place, needed)
+
+    group.on_root(lambda: room_for(3 * job.trainer.buffers.values.nbytes))  # before the trial can fill the disk
+    with Signals() as signals:  # so that Ctrl-C leaves no scratch folder
+        saving = storage.try_saving(job, writer, scratch)
+    if any(group.gather(signals.received)):
+        return INTERRUPTED
+    needed, free = group.on_root(lambda: room_for(saving.bytes))
+    written = f"a checkpoint is {size(saving.bytes)}, written in {duration(saving.write_seconds)}"
+    _say(group, "Disk", f"{written}; the run needs {size(needed)} of {size(free)} free")
+    if saving.unseen_by:
+        log.warning("%s cannot see %s, so the run could not resume there", ", ".join(saving.unseen_by), place)
+
+    parts = {
+        counted(schedule.steps, "step"): schedule.steps * step_seconds,
+        counted(schedule.evaluations, "evaluation"): schedule.evaluations * evaluation,
+        counted(schedule.saves(step_seconds), "checkpoint"): schedule.saving_seconds(step_seconds, *saving[1:3]),
+        "start-up": start_seconds,
+    }
+    total = sum(parts.values())
+    _say(group, "Time", f"{duration(total)}: " + ", ".join(f"{name} {duration(each)}" for name, each in parts.items()))
+    if settings.max_minutes and total > 60 * settings.max_minutes:
+        jobs = math.ceil((total - start_seconds) / max(step_seconds, 60 * settings.max_minutes - start_seconds))
+        _say(group, "", f"which is about {counted(jobs, 'job')} of --max-minutes {settings.max_minutes:g}")
+    _say(group, "Ready", "Nothing was found that would stop this run. All it needs is cached, so it can run offline.")
+    return 0
+
+
+def _rehearse_phase(job: Job, watchdog: Watchdog) -> tuple[Pace, float]:
+    """Also returns what its first step takes beyond the others."""
+    if has_phases := len(job.timeline.phases) > 1:
+        _say(job.group, "Phase", str(job.phase.index + 1))
+    try:
+        gauge = Gauge(job)
+        gauge.grow().require_fit()
+        pace = time_steps(job, watchdog.beat)
+        memory = gauge.settled()
+        _describe_memory(job, memory)
+        memory.require_fit()
+    except UserError as error:
+        error.args = (f"in phase {job.phase.index + 1}, " * has_phases + str(error),)
+        raise
+    speed = f"{job.largest_batch / pace.step:,.1f} samples/s"
+    _say(
+        job.group, "Speed", f"{duration(pace.step)} a step, {speed}, from {counted(pace.timed_steps, 'rehearsed step')}"
+    )
+    return pace, gauge.warm_up_seconds
+
+
+def _describe(job: Job) -> None:
+    group, data = job.group, job.data
+    for line in console.outline(job):
+        _say(group, "", line, indent=0)
+    sets = ", ".join(f"{name} ({counted(each.samples, 'sample')})" for name, each in data.eval_sets.items())
+    unknown = unknown_rate(data.token_counts, data.tokenizer)
+    _say(group, "Text", f"{unknown:.2%} of the tokens are unknown to the tokenizer; evaluation on {sets}")
+    notes = ranks.waste(job)
+    if (
+        epochs := max(
+            each.ramp.samples(each.steps) / job.blends[each.index].samples_per_epoch for each in job.timeline.phases
+        )
+    ) > _MANY_EPOCHS:
+        notes.append(f"{epochs:,.0f} epochs are likely to overfit: add text, or shorten the run")
+    for note in notes:
+        log.warning("%s", note)
+
+
+def _describe_memory(job: Job, memory: Memory) -> None:
+    group, pool = job.group, memory.tightest
+    others = f", {size(max(memory.host[1:]))} on each other rank" if group.size > 1 else ""
+    gpus = f"{size(max(memory.device))} on each GPU; of host memory, " if memory.device else ""
+    _say(group, "Memory", f"{gpus}{size(memory.host[0])} on rank 0{others}")
+    _say(group, "", f"{size(pool.need)} in all on {pool.name}, where {pool.set_by} is {size(pool.limit)}")
+    largest = max(1, memory.largest)
+    _say(
+        group, "", f"micro-batches have {counted(memory.samples, 'sample')}; the largest that fits is about {largest:,}"
+    )
+
+
+def _say(group: Group, label: str, text: str, indent: int = 9) -> None:
+    if group.rank == 0:
+        print(label.ljust(indent) + text, flush=True)

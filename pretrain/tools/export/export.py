@@ -1,0 +1,67 @@
+"""A saved model as a `transformers` folder or an ONNX file, which is tried out before it gets its name."""
+
+import importlib.util
+
+from pretrain.config.commands import ExportSettings
+from pretrain.errors import UserError
+from pretrain.files import write_text
+from pretrain.model import Encoder, ModelConfig
+from pretrain.model.classifier import Classifier
+from pretrain.model.encoder import WORD_HEAD
+from pretrain.model.io import output_folder, pretrained
+from pretrain.model.io.huggingface import is_classifier, load_classifier, save_stock, save_tokenizer
+from pretrain.model.io.onnx_export import write_onnx
+from pretrain.parallel import Group
+from pretrain.run.checkpoints.locate import Source
+from pretrain.tools.export import verification
+from pretrain.tools.export.average import last_checkpoints, load_average
+from pretrain.tools.export.model_card import model_card
+
+
+def export(source: Source, settings: ExportSettings) -> str:
+    """Returns what to tell the user."""
+    as_onnx, alone = settings.format == "onnx", Group()
+    if as_onnx:
+        _require_onnx()
+    elif not settings.head:
+        raise UserError("--no-head is for --format onnx: transformers' AutoModel leaves the head out by itself")
+    output_folder.check_free(settings.output_dir)
+    averaged = last_checkpoints(source, settings.average_last) if settings.average_last else []
+    config = pretrained.open_config(source.location, alone)
+    _, tokenizer = pretrained.open_tokenizer(config, source.location, settings, alone)
+    model, new = _open(config, source, settings)
+    if averaged and isinstance(model, Encoder):
+        load_average(model, averaged)
+    steps = [each.step for each in averaged] if len(averaged) > 1 else []
+
+    with output_folder.new_folder(settings.output_dir) as folder:
+        save_tokenizer(tokenizer, config, folder)
+        save_stock(model, folder)
+        verification.check_tokenizer(tokenizer, folder)
+        if as_onnx:
+            (folder / "model.safetensors").unlink()
+            write_onnx(model, folder / "model.onnx", settings.head)
+            check = verification.check_onnx(model, folder / "model.onnx", settings.head)
+        else:
+            check = verification.check_stock(model, folder)
+        write_text(folder / "README.md", model_card(model, new, source, settings, steps))
+    step = f", step {source.state.step}," if source.state else ""
+    step = f", as the mean of steps {', '.join(map(str, steps))}," if steps else step
+    return f"Exported {source.location}{step} to {settings.output_dir}\n{check}"
+
+
+def _open(config: ModelConfig, source: Source, settings: ExportSettings) -> tuple[Encoder | Classifier, list[str]]:
+    if is_classifier(source.location):
+        return load_classifier(config, source.location).eval(), []
+    model, new = pretrained.open_model(config, source.location, Group())
+    if WORD_HEAD in new and settings.head:
+        raise UserError(
+            f"{source.location} has neither a masked-word head nor one that classifies whole texts. It is a "
+            "transformers model already, so use it as it is, or export its encoder alone with --format onnx --no-head"
+        )
+    return model.eval(), new
+
+
+def _require_onnx() -> None:
+    if missing := [name for name in ("onnx", "onnxruntime") if importlib.util.find_spec(name) is None]:
+        raise UserError(f"--format onnx needs more packages: pip install {' '.join(missing)}")

@@ -1,0 +1,75 @@
+"""`compare`'s intervals, against textbook cases and in simulation."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from pretrain.tasks.compare.intervals import Measured, interval
+from pretrain.tasks.fine_tuner import Fit
+from pretrain.tasks.tuning import tune
+
+
+def measured(outcomes):
+    """As `Measured.of` gives it for a mean, but quickly. `outcomes` is [seeds, examples]."""
+    return Measured(outcomes.mean(1), (outcomes.sum(1, keepdims=True) - outcomes) / (outcomes.shape[1] - 1))
+
+
+def test_without_seeds_it_is_the_paired_t_interval():
+    first, second = np.random.default_rng(0).random((2, 1, 50))
+    ours = interval(*(Measured.of(each, np.mean, np.arange(50)) for each in (second, first)))
+    assert ours == pytest.approx(tuple(scipy.stats.ttest_rel(second[0], first[0]).confidence_interval()))
+
+
+def test_with_examples_that_agree_it_is_welchs_interval():
+    first, second = np.array([0.5, 0.6, 0.52]), np.array([0.7, 0.71, 0.69])
+    ours = interval(*(measured(np.tile(each[:, None], 20)) for each in (second, first)))
+    assert ours == pytest.approx(tuple(scipy.stats.ttest_ind(second, first, equal_var=False).confidence_interval()))
+
+
+def test_copies_of_an_example_in_one_group_add_no_certainty():
+    outcomes = np.random.default_rng(0).random((3, 30))
+    copies = Measured.of(outcomes.repeat(5, 1), np.mean, np.arange(30).repeat(5))
+    assert interval(copies) == pytest.approx(interval(measured(outcomes)))
+
+
+def simulate(rng, seeds, examples, luck, own, noise, rate_gap, advantage):
+    """The verdict on two models, each of whose seeds chooses its rate as `compare` does, by a noisy dev score."""
+    settings = SimpleNamespace(tunes=True, metric=None, learning_rates=())
+    task = SimpleNamespace(metrics=["accuracy"], scores=lambda score: {"accuracy": score})
+    tuner = SimpleNamespace(settings=settings, task=task, default_rate=1, outcomes=dict.get)
+
+    def fit(_tuner, rate, _seed):
+        quality = luck * (rng.normal() - rate_gap * abs(np.log2(rate) - 1))
+        return Fit({"test": quality, "dev": quality + luck * rng.normal()})
+
+    ease, pair = 0.7 + rng.normal(size=examples), []
+    for shift in (advantage, 0):
+        quality = np.array([[tune(tuner, seed, fit).fit.predictions["test"]] for seed in range(seeds)])
+        margins = shift + ease + own * rng.normal(size=examples) + quality + noise * rng.normal(size=(seeds, examples))
+        pair.append(measured((margins > 0).astype(float)))
+    low, high = interval(*pair)
+    return int(low > 0) - int(high < 0)
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+@pytest.mark.parametrize(
+    ("examples", "luck", "own", "noise", "rate_gap"),
+    [
+        pytest.param(300, 0.3, 0.0, 0.1, 0, id="seeds differ"),
+        pytest.param(300, 0.3, 0.0, 0.1, 2, id="rates differ"),
+        pytest.param(300, 0.0, 0.5, 0.05, 0, id="models differ by example"),
+        pytest.param(300, 0.1, 0.3, 0.3, 1, id="all of it"),
+        pytest.param(30, 0.1, 0.5, 0.3, 1, id="few examples"),
+    ],
+)
+def test_equal_models_rarely_get_a_verdict(seeds, examples, luck, own, noise, rate_gap):
+    rng = np.random.default_rng(seeds)
+    false = np.mean([simulate(rng, seeds, examples, luck, own, noise, rate_gap, 0) != 0 for _ in range(1000)])
+    assert false <= 0.07
+
+
+def test_a_better_model_mostly_gets_its_verdict():
+    rng = np.random.default_rng(0)
+    assert np.mean([simulate(rng, 3, 1000, 0.05, 0.3, 0.3, 1, 0.25) == 1 for _ in range(200)]) > 0.8
