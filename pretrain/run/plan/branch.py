@@ -7,7 +7,7 @@ import os
 from pretrain.config.resume_rules import OnResume
 from pretrain.config.settings import LENGTHS, OF_A_PHASE, RAMP, SCHEDULE, Plan, Settings, overridden, settings_with
 from pretrain.errors import UserError
-from pretrain.run.plan.timeline import DECAY, BatchRamp, Timeline
+from pretrain.run.plan.timeline import DECAY, BatchRamp, Timeline, progress_through
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +75,9 @@ def branch_settings(given: Settings, parent: Plan, step: int) -> Settings:
 
 def _added_share(timeline: Timeline, step: int, total: int, ramp: BatchRamp | None) -> float:
     """The part of the whole run that follows `step`, as a schedule counts it. `ramp` is that of an added phase."""
-    begun = timeline.phases[: timeline.phase(max(0, step - 1)).index + 1]
-    done = sum(each.ramp.progress(min(step - each.first_step, each.steps)) for each in begun)
+    done = progress_through(timeline.phases, step)
     steps = max(1, total - step)
-    whole = done + ramp.progress(steps) if ramp else begun[0].ramp.progress(step + steps)
+    whole = done + ramp.progress(steps) if ramp else timeline.phases[0].ramp.progress(step + steps)
     return (whole - done) / whole
 
 

@@ -101,8 +101,7 @@ class Timeline:
         end = next((each.index for each in phases[current + 1 :] if each.begins_schedule), len(phases))
 
         def progress(steps: float) -> float:
-            spans = ((each, steps + first.first_step - each.first_step) for each in phases[first.index : end])
-            return sum(each.ramp.progress(min(left, each.steps)) for each, left in spans if left > 0)
+            return progress_through(phases[first.index : end], steps + first.first_step)
 
         own, total = first.settings, phases[end - 1].end - first.first_step
         warmup = own.warmup_steps or 0
@@ -135,6 +134,11 @@ class Timeline:
             phases.append(Phase(index, settings, stated, step, steps, sample))
             step, sample = step + steps, sample + phases[-1].ramp.samples(steps)
         return phases
+
+
+def progress_through(phases: Sequence[Phase], step: float) -> float:
+    """How far these phases have advanced a schedule by this step of the run."""
+    return sum(each.ramp.progress(min(step - each.first_step, each.steps)) for each in phases if step > each.first_step)
 
 
 def _containing(phases: Sequence[Phase], step: int) -> Phase:
