@@ -2,21 +2,14 @@
 
 import pytest
 
-from pretrain.config.commands import FinetuneSettings
 from pretrain.errors import UserError
 from pretrain.tasks.read.examples import Examples
 from pretrain.tasks.read.labelled_tables import read_labelled_table
 
 
 @pytest.fixture
-def read(tmp_path):
-    def read(text, suffix=".tsv", test=None, **flags):
-        paths = tmp_path / f"train{suffix}", tmp_path / f"test{suffix}"
-        for path, content in zip(paths, (text, test or text), strict=True):
-            path.write_bytes(content.encode())
-        return read_labelled_table(FinetuneSettings(model="any", train=paths[0], test=paths[1], **flags))
-
-    return read
+def read(settings):
+    return lambda text, suffix=".tsv", **flags: read_labelled_table(settings(text, suffix, **flags))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import torch
 import transformers
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from pretrain.config.commands import FinetuneSettings
 from pretrain.errors import UserError
 from pretrain.tasks.read.label_sets import read_label_sets
 from pretrain.tasks.read.labelled_tables import read_labelled_table
@@ -58,17 +57,6 @@ def test_stock_transformers_gives_the_same_labels_and_sklearn_the_same_scores(fa
     assert ours == pytest.approx([*micro[:3], macro[2], sklearn.metrics.accuracy_score(truth, guesses)], abs=1e-6)
     assert [label["f1"] for label in result["by_label"].values()] == pytest.approx(each[2], abs=1e-6)
     assert result["by_label"]["rare"] == {"f1": 0, "precision": 0, "recall": 0, "support": 1}
-
-
-@pytest.fixture
-def settings(tmp_path):
-    def settings(text, suffix=".csv", test=None, **flags):
-        paths = tmp_path / f"train{suffix}", tmp_path / f"test{suffix}"
-        for path, content in zip(paths, (text, test or text), strict=True):
-            path.write_bytes(content.encode())
-        return FinetuneSettings(model="any", train=paths[0], test=paths[1], **flags)
-
-    return settings
 
 
 @pytest.mark.parametrize(
