@@ -1,6 +1,7 @@
 """Whole training programs that take turns on the machine, so that its ups and downs fall on all alike."""
 
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -26,22 +27,37 @@ class Contender:
     def take_turn(self, seconds: float, steps: int = 1) -> tuple[range, float]:
         """Run for at least so long and so many steps, up to the end of a step. Returns those steps and their time."""
         first, started = self.steps, self._clock()
-        for process in self._family:
-            process.resume()
+        self.resume()
         size = self._size()
         while True:
             time.sleep(0.002)
-            if self._process.poll() is not None:
-                raise RuntimeError(f"a contender has ended:\n{self._log.read_text()[-3000:]}")
+            self._require_running()
             if (now := self._size()) != size:
                 elapsed, size, self.steps = self._clock() - started, now, self._rows.read_bytes().count(b"\n")
                 if elapsed >= seconds and self.steps >= first + steps:
                     break
         if first == 0:
             self._family = [self._process, *self._process.children(recursive=True)]
+        self.suspend()
+        return range(first, self.steps), elapsed
+
+    def resume(self) -> None:
+        for process in self._family:
+            process.resume()
+
+    def suspend(self) -> None:
         for process in self._family:
             process.suspend()
-        return range(first, self.steps), elapsed
+
+    def last_step(self) -> tuple[int, float]:
+        """The size of its metrics, which says where the last row ends, and the time when that was written."""
+        self._require_running()
+        status = self._rows.stat()
+        return status.st_size, status.st_mtime
+
+    def rows(self, start: int, end: int) -> list[dict[str, float]]:
+        """Between two sizes of its metrics."""
+        return [json.loads(line) for line in self._rows.read_bytes()[start:end].splitlines()]
 
     def peak_memory(self) -> int:
         """The most resident bytes that its largest process has had, Python and libraries included."""
@@ -56,6 +72,10 @@ class Contender:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
         self._process.wait()
+
+    def _require_running(self) -> None:
+        if self._process.poll() is not None:
+            raise RuntimeError(f"a contender has ended:\n{self._log.read_text()[-3000:]}")
 
     def _cpu_seconds(self) -> float:
         """Of its busiest process."""
