@@ -75,8 +75,8 @@ class BatchSettings(Section):
     """Sum gradients over ranks once a step, not after every micro-batch."""
     allreduce_16_bit: Free[bool | None] = None
     """Send gradients in the 16-bit type of --precision. Default: on GPUs, while the sum stays within 0.5%."""
-    zero: Free[bool] = False
-    """Shard the optimizer's state over the ranks (ZeRO stage 1)."""
+    zero: Free[bool | None] = None
+    """Shard the optimizer's state and its update over the ranks (ZeRO stage 1). Default: on CPUs under MPI."""
     activation_checkpointing: Free[bool] = False
     """Compute each layer again in the backward pass, to save memory."""
 

@@ -16,6 +16,7 @@ class Transport:
 
     name = "nothing"
     overlaps = False  # whether a reduction can proceed while the backward pass computes
+    favours_sharding = False  # whether a reduce-scatter and an all-gather together cost no more than an allreduce
 
     def all_reduce(self, tensor: Tensor) -> Wait:
         """Start summing over ranks."""

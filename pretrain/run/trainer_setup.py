@@ -59,7 +59,7 @@ def trainer_of(objective: Objective, plan: Plan, group: Group) -> Trainer:
         reduction="sum",
         allreduce_post_accumulation=plan.allreduce_post_accumulation,
         allreduce_16_bit=narrow_wire if plan.allreduce_16_bit is None else plan.allreduce_16_bit,
-        zero=plan.zero,
+        zero=group.transport(objective.device).favours_sharding if plan.zero is None else plan.zero,
         seed=plan.seed,
         group=group,
     )
