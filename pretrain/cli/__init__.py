@@ -34,7 +34,7 @@ def dispatch(argv: list[str], group: "Group") -> int:
             process.show(str(request))
         return 0
     except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":  # torch's, which not every command imports
+        if not type(error).__name__.endswith("OutOfMemoryError"):  # torch's, which not every command imports
             raise
         cause = ". ".join(str(error).split(". ")[:3])
         raise UserError(

@@ -2,16 +2,18 @@
 
 import contextlib
 import logging
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from pretrain.engines.autograd import AutogradEngine
-from pretrain.errors import UserError
 from pretrain.model import Inputs
+from pretrain.model.memory import ROOM_FOR_GRAPHS
 from pretrain.objectives import Objective
 from pretrain.objectives.objective import Weighted
 from pretrain.parallel import buffers
@@ -20,12 +22,21 @@ from pretrain.trainer.engine import Engine
 log = logging.getLogger(__name__)
 
 _MOST_SHAPES = 64
+# Micro-batches. A graph gives way only after so many without a replay, so recording can never become the main cost.
+_PATIENCE = 200
+
+Pieces = list[tuple[torch.cuda.CUDAGraph, list[str]]]  # each with the parameters whose gradients it completes
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Recording:
     inputs: list[Tensor]  # what the graphs read
-    pieces: list[tuple[torch.cuda.CUDAGraph, list[str]]]  # each with the parameters whose gradients it completes
+    pieces: Pieces
+    last_used: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return len(self.inputs[0])
 
 
 class CudaGraphEngine(Engine):
@@ -37,33 +48,41 @@ class CudaGraphEngine(Engine):
     def __init__(self, objective: Objective) -> None:
         self._objective, self._engine = objective, AutogradEngine(objective)
         self.parts = self._engine.parts
+        self.micro_batches = self.replayed = 0
+        self.recordings: dict[tuple[int, ...], _Recording] = {}
         self._seen: set[tuple[int, ...]] = set()
-        self.recordings: dict[tuple[int, ...], _Recording | None] = {}  # None where there was no room
+        self._paused_until = 0.0  # the count of micro-batches at which recording is tried again
+        self._replayed_at_last_look, self._has_warned = 0, False
         self._stream, self._pool = torch.cuda.Stream(objective.device), torch.cuda.graph_pool_handle()
         self._losses = torch.zeros(self.parts, device=objective.device)
         self._on_gradient: Callable[[str], None] = lambda _: None
+        self.reset()
 
     def reset(self) -> None:
         self._seen.clear()
         self.recordings.clear()
-        self._pool = torch.cuda.graph_pool_handle()
+        torch.cuda.reset_peak_memory_stats()  # from now on the peak shows what a micro-batch needs
 
     def updating(self) -> contextlib.AbstractContextManager[None]:
         return self._engine.updating()
 
-    def watch(self, parameters: Mapping[str, nn.Parameter], on_gradient: Callable[[str], None]) -> None:
+    def watch(
+        self, parameters: Mapping[str, nn.Parameter], on_gradient: Callable[[str], None]
+    ) -> list[RemovableHandle]:
         self._on_gradient = on_gradient
-        super().watch(parameters, lambda name: self._on_gradient(name))
+        return super().watch(parameters, lambda name: self._on_gradient(name))
 
     def backward(self, batch: Weighted, scale: float) -> Tensor:
-        inputs = Inputs.of(self._objective.pad(batch.batch), self._objective.device)
+        inputs = Inputs.of(self._objective.pad(batch.batch, batch.is_transient), self._objective.device)
         factors = torch.tensor(batch.factors(scale), pin_memory=True).to(self._objective.device, non_blocking=True)
         tensors = [*inputs.tensors(), factors]
         shape = (*map(len, tensors), *inputs.all_layout.bounds, *inputs.read_layout.bounds)
-        if shape in self._seen and shape not in self.recordings:
-            self.recordings[shape] = _Recording(tensors, self._record(inputs, factors)) if self._has_room() else None
+        is_due = shape in self._seen and shape not in self.recordings
+        if is_due and self._make_room(len(inputs.input_ids)) and (pieces := self._record(inputs, factors)):
+            self.recordings[shape] = _Recording(tensors, pieces)
         self._seen.add(shape)
-        if (recording := self.recordings.get(shape)) is None:
+        self._count(recording := self.recordings.get(shape))
+        if recording is None:
             return self._engine.passes(inputs, factors)
         if recording.inputs is not tensors:
             torch._foreach_copy_(recording.inputs, tensors)
@@ -73,21 +92,66 @@ class CudaGraphEngine(Engine):
                 self._on_gradient(name)
         return self._losses.clone()
 
-    def _has_room(self) -> bool:
-        """Recordings keep their memory, and a usual run must still fit beside them."""
-        if len(self.recordings) >= _MOST_SHAPES:
-            return False
-        torch.cuda.empty_cache()
-        needed = 2.5 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
-        has_room = needed < torch.cuda.mem_get_info()[0]
-        if not has_room and all(self.recordings.values()):
-            message = "no memory is left for another CUDA graph, so some micro-batches launch their kernels one by one"
-            log.warning(message, extra={"any_rank": True})
-        return has_room
+    def _count(self, recording: _Recording | None) -> None:
+        self.micro_batches += 1
+        if recording:
+            self.replayed, recording.last_used = self.replayed + 1, self.micro_batches
+        if self.micro_batches % _PATIENCE:
+            return
+        recent, self._replayed_at_last_look = self.replayed - self._replayed_at_last_look, self.replayed
+        if recent < _PATIENCE / 2:
+            cause = "their shapes vary too much"
+            if self.micro_batches <= self._paused_until:
+                cause = "the GPU has no memory left for graphs; a lower --micro-batch-size would free some"
+            self._warn(f"only {recent} of the last {_PATIENCE} micro-batches were replayed as CUDA graphs ({cause})")
 
-    def _record(self, inputs: Inputs, factors: Tensor) -> list[tuple[torch.cuda.CUDAGraph, list[str]]]:
+    def _warn(self, problem: str) -> None:
+        if not self._has_warned:
+            message = "%s. The run goes on with the same results, but launching kernels one by one can be slower"
+            log.warning(message, problem, extra={"any_rank": True})
+        self._has_warned = True
+
+    def _make_room(self, tokens: int) -> bool:
+        """For one more recording, of so many tokens."""
+        if self.micro_batches < self._paused_until:
+            return False
+        if len(self.recordings) >= _MOST_SHAPES:
+            idle = {shape: self.micro_batches - each.last_used for shape, each in self.recordings.items()}
+            if max(idle.values(), default=0) < _PATIENCE:
+                return False
+            del self.recordings[max(idle, key=idle.__getitem__)]
+        # Graphs share a pool, which a larger shape makes grow and which is freed only with the last of them.
+        grows = all(each.tokens < tokens for each in self.recordings.values())
+        if _has_memory(ROOM_FOR_GRAPHS if grows else ROOM_FOR_GRAPHS / 2):
+            return True
+        if grows and self.recordings:
+            self.recordings.clear()
+            return self._make_room(tokens)
+        self._paused_until = self.micro_batches + _PATIENCE
+        return False
+
+    def _record(self, inputs: Inputs, factors: Tensor) -> Pieces | None:
+        """After a failure, nothing is recorded or replayed again."""
+        if not self.recordings:
+            self._pool = torch.cuda.graph_pool_handle()
+        torch.cuda.synchronize()  # beginning a recording writes the random state that replays read
+        try:
+            pieces = self._capture(inputs, factors)
+        except Exception as error:  # CUDA's, torch's and Triton's share no class. A real fault recurs in the usual run
+            self.recordings.clear()
+            self._paused_until = math.inf
+            # A failed capture can leave the generator refusing all other work. A copy of its state does not.
+            generator = torch.cuda.default_generators[self._objective.device.index]
+            generator.graphsafe_set_state(generator.clone_state())
+            cause = str(error).strip().partition("\n")[0]
+            self._warn(f"recording a CUDA graph failed ({cause})")
+            return None
+        torch.cuda.synchronize()
+        return pieces
+
+    def _capture(self, inputs: Inputs, factors: Tensor) -> Pieces:
         """Runs nothing. The backward pass is cut into pieces, so that finished buckets can leave between them."""
-        pieces: list[tuple[torch.cuda.CUDAGraph, list[str]]] = []
+        pieces: Pieces = []
         sizes = {name: parameter.numel() for name, parameter in self._objective.model.named_parameters()}
 
         def begin() -> None:
@@ -102,23 +166,26 @@ class CudaGraphEngine(Engine):
                 begin()
 
         on_gradient, self._on_gradient = self._on_gradient, note
-        torch.cuda.synchronize()  # beginning a recording writes the random state that replays read
-        try:
-            with (
-                torch.cuda.stream(self._stream),
-                torch.autograd.set_multithreading_enabled(False),  # a piece must end in the thread that began it
-                warnings.catch_warnings(),
-            ):
-                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        with (
+            torch.cuda.stream(self._stream),
+            torch.autograd.set_multithreading_enabled(False),  # a piece must end in the thread that began it
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            try:
                 begin()
                 self._losses.copy_(self._engine.passes(inputs, factors))
                 pieces[-1][0].capture_end()
-        except RuntimeError as error:
-            with contextlib.suppress(RuntimeError, IndexError), torch.cuda.stream(self._stream):
-                pieces[-1][0].capture_end()
-            cause = str(error).strip().splitlines()[0]
-            raise UserError(f"recording a CUDA graph failed ({cause}): pass --no-cuda-graphs") from error
-        finally:
-            self._on_gradient = on_gradient
-        torch.cuda.synchronize()
+            except BaseException:
+                with contextlib.suppress(RuntimeError, IndexError):
+                    pieces[-1][0].capture_end()
+                raise
+            finally:
+                self._on_gradient = on_gradient
         return pieces
+
+
+def _has_memory(micro_batches: float) -> bool:
+    torch.cuda.empty_cache()
+    needed = micro_batches * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+    return needed < torch.cuda.mem_get_info()[0]

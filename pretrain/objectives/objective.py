@@ -28,6 +28,7 @@ class Weighted:
 
     batch: Batch
     weights: tuple[float, ...]
+    is_transient: bool = False  # micro-batches of this size will soon stop coming
 
     def factors(self, scale: float) -> tuple[float, ...]:
         """The weights, and then the same under a loss scale."""
@@ -106,9 +107,9 @@ class Objective(ABC):
         """The dashboard's titles for the scores other than the first loss."""
         return {}
 
-    def pad(self, batch: Batch) -> Batch:
+    def pad(self, batch: Batch, coarse: bool = False) -> Batch:
         """To one of a few shapes, for CUDA graphs. What it adds must change no loss."""
-        return padded_for_graphs(batch)
+        return padded_for_graphs(batch, coarse)
 
     def flops(self, batch: Batch) -> float:
         return necessary_flops(self.model.config, batch)

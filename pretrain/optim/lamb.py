@@ -70,6 +70,15 @@ class Lamb(_RateForEachTensor):
 class StableAdamW(_RateForEachTensor):
     """AdamW that slows a tensor down while its gradient is larger than its second moment expects (Wortsman et al.)."""
 
+    def new_state(self, buffers: FlatBuffers) -> OptimizerState:
+        """The sizes of each group's pieces go to the device once, since a GPU is waited for at each such copy."""
+        state = super().new_state(buffers)
+        sizes = {each.names[0]: [piece.span.stop - piece.span.start for piece in each.pieces] for each in state.groups}
+        state.scratch["sizes"] = {
+            name: buffers.values.new_tensor(each, dtype=torch.float64) for name, each in sizes.items()
+        }
+        return state
+
     def direct(self, state: OptimizerState, group: ParameterGroup, update: Update) -> Tensor:
         gradients, ratios = group.of_flat(state.buffers.gradients), group.of_state(state.scratch["direction"])
         gain, beta, correction = self.gain(update), self.betas[1], self.corrections(update)[1]
@@ -82,7 +91,7 @@ class StableAdamW(_RateForEachTensor):
         torch._foreach_mul_(ratios, gradients)
         squares = squared_norms(ratios) * gain**2
         self._write_direction(state, group, update)
-        return torch.stack([squares, squares.new_tensor([len(each) for each in ratios])], dim=1)
+        return torch.stack([squares, state.scratch["sizes"][group.names[0]]], dim=1)
 
     def ratios(self, sums: Tensor) -> Tensor:
         return (sums[:, 0] / sums[:, 1]).clamp(min=1).rsqrt()

@@ -69,11 +69,11 @@ class Reducer:
             self._send()
 
     def _send(self) -> None:
-        self._unsent -= 1
         buffers = self._buffers
-        gradient = buffers.gradients[buffers.buckets[self._unsent]]
+        gradient = buffers.gradients[buffers.buckets[self._unsent - 1]]
         sent = gradient
         if buffers.group.size > 1 and self._wire_dtype != torch.float32:
             sent = torch.mul(gradient, 1 / self.wire_divisor, out=torch.empty_like(gradient, dtype=self._wire_dtype))
         reduce = buffers.transport.reduce_scatter if buffers.sharded else buffers.transport.all_reduce
         self._in_flight.append((gradient, sent, reduce(sent)))
+        self._unsent -= 1  # only now: if the 16-bit copy found no memory, the other ranks still expect this bucket

@@ -10,6 +10,7 @@ from pretrain.run.pair_scores import pair_tokens
 from pretrain.run.plan.resolve import first_lengths, with_lengths
 from pretrain.run.plan.timeline import Phase
 from pretrain.run.state import BudgetUse
+from pretrain.trainer.out_of_memory import Shortage
 
 _CLOSE_ENOUGH = 0.004  # of the budget
 _REHEARSED = 4  # micro-batches; on a GPU the first compiles and the second records a graph
@@ -24,7 +25,7 @@ class Budget(Pacer):
         self._zero = started - (earlier.seconds_spent if earlier else 0)
         job.state.budget = BudgetUse(minutes=minutes, seconds_spent=time.monotonic() - self._zero)
         self._costs = [self._cost_of_a_sample(each) for each in job.timeline.phases]
-        self._pace = self._rehearse()  # seconds a FLOP
+        self._pace = job.within_memory(self._rehearse)  # seconds a FLOP
         evaluated = sum(min(job.plan.eval_samples, each.samples) for each in job.data.eval_sets.values())
         evaluated += pair_tokens(job) // job.timeline.phases[0].settings.max_seq_length
         # The last evaluation, which has no backward pass, and the last checkpoint and the model.
@@ -117,13 +118,14 @@ class Budget(Pacer):
         """It leaves the trainer as it was."""
         job = self._job
         times: list[float] = []
-        batch = job.batches(job.phase.first_step)[0]
-        (weighted,) = job.weigh([batch])
+        batch = job.batches(job.trainer.steps)[0]
         while len(times) < _REHEARSED and job.group.on_root(lambda: len(times) < 2 or sum(times) < self._seconds / 100):
-            started = time.monotonic()
-            job.trainer.accumulate(weighted)
+            (weighted,), started = job.weigh([batch]), time.monotonic()
+            with (shortage := Shortage()).caught():
+                job.trainer.accumulate(weighted)
             job.trainer.buffers.gradients[:1].tolist()  # waits for a GPU
             times.append(time.monotonic() - started)
-        job.trainer.discard()
+            job.trainer.discard()
+            shortage.raise_on_all(job.group)
         flops, seconds = job.group.table([job.objective.flops(batch) if batch.tokens else 0, min(times)]).T
         return float(1.15 * seconds.max() / flops.sum())  # the update and the exchange take the rest

@@ -1,7 +1,9 @@
 """A run that is ready to step, and what each of its steps gets."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from pretrain.config.settings import ROTARY, Plan
 from pretrain.data import Batch, TrainingData
@@ -17,7 +19,15 @@ from pretrain.run.plan.timeline import Phase, Timeline
 from pretrain.run.state import RunState
 from pretrain.run.trainer_setup import optimizer_of
 from pretrain.tasks.read.minimal_pairs import Pairs
-from pretrain.trainer import Trainer
+from pretrain.trainer import StepResult, Trainer
+from pretrain.trainer.out_of_memory import halving_until_it_fits
+from pretrain.units import counted
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_BRIEF_RAMP = 10_000  # steps. A longer one stays at each size long enough to pay for that size's CUDA graphs
 
 
 class Pacer:
@@ -38,7 +48,7 @@ class Job:
     group: Group
     data: TrainingData  # the first phase's, with the evaluation sets
     blends: Sequence[Blend]  # for each phase, as are the next
-    micro_batch_limits: Sequence[int]
+    micro_batch_limits: list[int]
     objective: Objective
     trainer: Trainer
     data_seconds: float  # spent opening the data, tokenizing included
@@ -103,11 +113,41 @@ class Job:
 
         return micro_batches_of(self._orders[phase.index], first, samples or count, *split, corrupt)
 
+    def step(self, batches: list[Batch]) -> StepResult:
+        """Collective. The run's next step. If `batches` were cut to a size that has not fitted, they are cut anew."""
+
+        def attempt() -> StepResult:
+            is_current = len(batches) == self._micro_batches(self.phase, self.phase.samples(self.trainer.steps)[1])
+            return self.trainer.step(self.weigh(batches if is_current else self.batches(self.trainer.steps)))
+
+        return self.within_memory(attempt)
+
     def weigh(self, batches: list[Batch]) -> list[Weighted | None]:
-        """Collective. What the trainer's next step takes."""
+        """Collective. What the trainer's next step takes: the micro-batches, weighted by the counts of all ranks."""
         weighted, terms = self.objective.weigh(batches, self.group)
         self.trainer.scale_for(terms)
-        return weighted
+        ramp = self.phase.ramp
+        is_transient = self.trainer.steps - self.phase.first_step < ramp.steps <= _BRIEF_RAMP
+        return [each and replace(each, is_transient=is_transient) for each in weighted]
+
+    def within_memory(self, attempt: Callable[[], T]) -> T:
+        """Collective. Repeats `attempt` with ever smaller micro-batches, which stay for the phase, until they fit."""
+
+        def halve() -> bool:
+            samples = self.phase.samples(self.trainer.steps)[1]
+            size = -(-samples // (self.group.size * self._micro_batches(self.phase, samples)))
+            if size == 1:
+                return False
+            self.micro_batch_limits[self.phase.index] = half = -(-size // 2)
+            self.trainer.engine.reset()
+            log.warning(
+                "step %d ran out of GPU memory with micro-batches of %s, so all ranks go on with at most %d. "
+                "The global batch stays as it is",
+                *(self.trainer.steps + 1, counted(size, "sample"), half),
+            )
+            return True
+
+        return halving_until_it_fits(attempt, halve)
 
     def adopt(self, plan: Plan) -> None:
         """The same run with other lengths."""

@@ -75,8 +75,7 @@ class Loop:
         timer.start()
         batches, flops = next(upcoming)  # drawn, packed and corrupted ahead, in a thread
         timer.fetched()
-        weighted = job.weigh(batches)  # by the counts of all ranks
-        result = job.trainer.step(weighted)  # forward and backward passes, allreduce, unscaling, clipping and update
+        result = job.step(batches)  # forward and backward passes, allreduce, unscaling, clipping and update
         row: dict[str, Any] = {
             "step": job.trainer.steps,
             "phase": job.phase.index + 1,

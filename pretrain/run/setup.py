@@ -13,6 +13,7 @@ from pretrain.config.data import PAIRS
 from pretrain.config.settings import Plan, Settings
 from pretrain.data import TrainingData
 from pretrain.data.arrays import digest
+from pretrain.engines.cuda_graphs import CudaGraphEngine
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig, Ops, choose_ops
 from pretrain.model.encoder import WORD_HEAD
@@ -83,7 +84,9 @@ def build_job(given: Settings, group: Group, checkpoint: Checkpoint | None = Non
         if checkpoint.state.settings.precision != plan.precision:
             saved["loss_scaler"] = trainer.loss_scaler.state_dict()
         trainer.load_state_dict(saved)
-    limits = [micro_batch_limit(each.settings, objective, group) for each in timeline.phases]
+    graphs = isinstance(trainer.engine, CudaGraphEngine)
+    limits = [micro_batch_limit(each.settings, objective, group, graphs) for each in timeline.phases]
+    trainer.discard()
     job = Job(timeline, state, group, data, blends, limits, objective, trainer, data_seconds, pairs)
     if settings.budget_minutes:
         job.pacer = budget = Budget(job, settings.budget_minutes, began)

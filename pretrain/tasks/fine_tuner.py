@@ -1,8 +1,10 @@
 """The one loop that fine-tunes, for every task."""
 
+import contextlib
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,9 @@ from torch import nn
 from pretrain import optim
 from pretrain.config.commands import TaskSettings
 from pretrain.data.arrays import draw, permute
-from pretrain.errors import UserError
-from pretrain.model import choose_ops
+from pretrain.errors import DivergedError, UserError
+from pretrain.model import Inputs, choose_ops
+from pretrain.model.memory import tokens_that_fit
 from pretrain.optim.schedules import rate_for_width
 from pretrain.parallel import Group
 from pretrain.tasks.runner import Runner
@@ -22,13 +25,15 @@ from pretrain.tasks.start import Start
 from pretrain.tasks.task import Task
 from pretrain.ticker import Ticker
 from pretrain.trainer import Trainer
-from pretrain.trainer.precision import DTYPES, Precision
+from pretrain.trainer.out_of_memory import halving_until_it_fits
+from pretrain.trainer.precision import DTYPES, Precision, forward_context
 
 log = logging.getLogger(__name__)
 
 Predictions = dict[str, NDArray[Any]]  # for each split but the training one
 
 _LOSS_SCALE = 1024.0  # a short job has no steps to spare for coming down from a higher one
+_TOKENS_ON_CPU = 4096  # in a micro-batch; more is no faster
 
 
 @dataclass(frozen=True)
@@ -66,40 +71,69 @@ class FineTuner:
     def fit(self, rate: float, seed: int) -> Fit:
         """The dev and test examples are answered once, after the last step."""
         model = self.task.new_model(self.start.encoder(seed), self.start, seed + 1).to(self.device)
+        run = self._runner(model.train())
         if self.steps:
-            self._train(model, rate, seed)
+            self._train(run, rate, seed)
         else:
             self.group.broadcast_weights(list(model.state_dict().values()))
+        predictions = self._predict(run)
         self.task.finish(model)
-        run = Runner(model.eval(), self._ops["fp32"], "fp32", self.device, self.group, self.settings.micro_batch_size)
-        with torch.no_grad():
-            predictions = {name: self.task.predict(run, data) for name, data in self.data.items() if name != "train"}
         model.zero_grad()  # which frees the trainer's buffer
         return Fit(predictions, model.cpu())
 
     def outcomes(self, predictions: Predictions, split: str) -> NDArray[Any]:
         return self.task.outcomes(self.task.splits[split], predictions[split])
 
-    def _train(self, model: nn.Module, rate: float, seed: int) -> None:
-        settings, data, steps, ops = self.settings, self.data["train"], self.steps, self._ops[self.precision]
+    def _runner(self, model: Any) -> Runner:
+        ops, tokens = self._ops[self.precision], _TOKENS_ON_CPU
         precision = "fp32" if ops.rounds_itself else self.precision
-        run = Runner(model.train(), ops, precision, self.device, self.group, settings.micro_batch_size)
+
+        def forward(inputs: Inputs) -> None:
+            with forward_context(precision, self.device):
+                model(inputs, ops)
+
+        if self.device.type == "cuda":
+            longest = max(int(np.diff(data.texts.offsets).max()) for data in self.data.values())
+            tokens = tokens_that_fit(forward, longest, [model.encoder], self.group)
+        return Runner(model, ops, precision, self.device, self.group, tokens, self.settings.micro_batch_size)
+
+    @torch.no_grad()
+    def _predict(self, run: Runner) -> Predictions:
+        """A GPU answers in the precision that it trained in, unless that overflows. A CPU answers in fp32."""
+
+        def answers(run: Runner) -> Predictions:
+            return {name: self.task.predict(run, data) for name, data in self.data.items() if name != "train"}
+
+        run.model.eval()
+        if self.device.type == "cuda" and self.precision != "fp32":
+            with contextlib.suppress(DivergedError):
+                return answers(run)
+        return answers(replace(run, ops=self._ops["fp32"], precision="fp32"))
+
+    def _train(self, run: Runner, rate: float, seed: int) -> None:
+        settings, data, steps = self.settings, self.data["train"], self.steps
         trainer = Trainer(
-            model,
+            run.model,
             lambda _, micro_batch: micro_batch(),
             optim.Adam(rate, weight_decay=settings.weight_decay),
             schedule=optim.WarmupSchedule("linear", rate, steps, int(settings.warmup_proportion * steps)),
-            precision=precision,
+            precision=run.precision,
             loss_scaler=optim.DynamicLossScaler(_LOSS_SCALE) if self.precision == "fp16" else None,
             reduction="sum",
             seed=seed,
             group=self.group,
         )
-        ticker, recent, size = Ticker("step", steps), 0.0, settings.global_batch_size
-        for step in range(steps):
+
+        def take(step: int) -> float:
             epoch, place = np.divmod(step * size + np.arange(size), data.rows)
             rows = permute(place, data.rows, draw(seed, epoch))
-            loss = trainer.step(self.task.micro_batches(run, data, rows, int(draw(seed, step)[0])) or [None]).loss
+            return trainer.step(self.task.micro_batches(run, data, rows, int(draw(seed, step)[0])) or [None]).loss
+
+        ticker, recent, size = Ticker("step", steps), 0.0, settings.global_batch_size
+        for step in range(steps):
+            before, loss = run.tokens, halving_until_it_fits(partial(take, step), run.halve)
+            if run.tokens != before:
+                log.warning("step %d ran out of GPU memory, so all ranks go on with smaller micro-batches", step + 1)
             if math.isfinite(loss):
                 recent += (loss - recent) / min(step + 1, 50)
             ticker.tick(f"loss {recent:.3f}")

@@ -12,20 +12,20 @@ from torch import Tensor, nn
 from pretrain.data.arrays import Ints
 from pretrain.errors import DivergedError
 from pretrain.model import Inputs, Ops
+from pretrain.model.inputs import send
 from pretrain.parallel import Group
 from pretrain.tasks.encoding import Encoded
-from pretrain.trainer.precision import Precision
-
-_TOKENS = 4096  # in a micro-batch
+from pretrain.trainer.precision import Precision, forward_context
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runner:
     model: nn.Module
     ops: Ops
     precision: Precision  # of the context that a forward pass needs
     device: torch.device
     group: Group
+    tokens: int  # in a micro-batch, unless `micro_batch_size` decides
     micro_batch_size: int | None = None
 
     def __call__(self, texts: Encoded, rows: Ints) -> Tensor:
@@ -33,10 +33,20 @@ class Runner:
         return outputs
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return send(array, self.device)
 
     def split(self, texts: Encoded, rows: Ints) -> list[Ints]:
-        return texts.split(rows, self.micro_batch_size, _TOKENS)
+        return texts.split(rows, self.micro_batch_size, self.tokens)
+
+    def halve(self) -> bool:
+        """Makes the micro-batches smaller, if they can be."""
+        if (self.micro_batch_size or self.tokens) == 1:
+            return False
+        self.tokens, self.micro_batch_size = (
+            max(1, self.tokens // 2),
+            self.micro_batch_size and self.micro_batch_size // 2,
+        )
+        return True
 
     def gather(self, parts: Iterable[tuple[Ints, Tensor]], shape: tuple[int, int]) -> Tensor:
         """Collective. One table from all ranks' parts, each of which names the rows that it fills. The rest is 0."""
@@ -50,7 +60,8 @@ class Runner:
         """Collective. A row of `reduce`d outputs for each sequence or, where `texts` has marks, for each of those."""
 
         def part(rows: Ints) -> tuple[Ints, Tensor]:
-            outputs = self(texts, rows)
+            with forward_context(self.precision, self.device):
+                outputs = self(texts, rows)
             answers = reduce(outputs).float().where(outputs.isfinite().all(1, keepdim=True), torch.nan)
             return rows if texts.marks is None else texts.batch(rows).labels, answers
 

@@ -67,7 +67,7 @@ class Task(ABC):
         raise NotImplementedError
 
     def finish(self, model: Any) -> None:  # noqa: B027
-        """After the last step, before the model is scored or saved."""
+        """After the model has been scored, and before it is saved."""
 
     @abstractmethod
     def predict(self, run: Runner, data: Tokenized) -> NDArray[Any]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from pretrain.trainer.precision import Precision, backward_context, forward_context
 
@@ -25,21 +26,25 @@ class Engine(ABC):
         """
 
     def reset(self) -> None:
-        """The model's configuration has changed, so whatever was recorded of it is stale."""
+        """Forget what was recorded: the model's configuration or the micro-batches' size has changed."""
         return
 
     def updating(self) -> AbstractContextManager[None]:
         """Surrounds each update, for weights that the optimizer must see in another form than the passes do."""
         return nullcontext()
 
-    def watch(self, parameters: Mapping[str, nn.Parameter], on_gradient: Callable[[str], None]) -> None:
-        """From now on, call `on_gradient` with a parameter's name as soon as `backward` has added its gradient.
+    def watch(
+        self, parameters: Mapping[str, nn.Parameter], on_gradient: Callable[[str], None]
+    ) -> list[RemovableHandle]:
+        """Hooks that call `on_gradient` with a parameter's name as soon as `backward` has added its gradient.
 
         That may send the gradient to the other ranks, so nothing may add to it afterwards. The fused operations write
         `.grad` themselves; model/ops/reference.py says how they keep to this.
         """
-        for name, parameter in parameters.items():
+        return [
             parameter.register_post_accumulate_grad_hook(partial(lambda name, _: on_gradient(name), name))
+            for name, parameter in parameters.items()
+        ]
 
 
 class LossFunctionEngine(Engine):

@@ -1,6 +1,7 @@
 """The trainer: one optimizer step from micro-batches, on any number of ranks."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from pretrain.parallel import Group, connect
 from pretrain.parallel.buffers import FlatBuffers
 from pretrain.parallel.reducer import Reducer
 from pretrain.trainer.engine import Engine, LossFunction, LossFunctionEngine
+from pretrain.trainer.out_of_memory import Shortage
 from pretrain.trainer.precision import DTYPES, Precision
 
 STATE_VERSION = 1
@@ -89,7 +91,8 @@ class Trainer:
         self.engine = loss_fn if isinstance(loss_fn, Engine) else LossFunctionEngine(model, loss_fn, precision)
         self._reducer = Reducer(self.buffers, DTYPES[precision] if allreduce_16_bit else torch.float32)
         if self.buffers.transport.overlaps:
-            self.engine.watch(trainable, self._reducer.on_gradient)
+            for hook in self.engine.watch(trainable, self._reducer.on_gradient):
+                weakref.finalize(self, hook.remove)  # or the parameters would keep the buffers alive for ever
         self._mean = reduction == "mean"
         self._reduce_every_micro_batch = not allreduce_post_accumulation
         self._max_skipped_steps = max_skipped_steps
@@ -106,6 +109,7 @@ class Trainer:
         self._own_scale = True
         self._micro_batches = self._filled = 0
         self._reducing = False
+        self._shortage = Shortage()
         self._reducer.wire_divisor = 1.0
 
     def change_optimizer(self, optimizer: Optimizer) -> None:
@@ -118,6 +122,9 @@ class Trainer:
         """Collective. Forget the micro-batches since the last update."""
         if self._reducing:
             self._reducer.finish()
+        self._forget_step()
+
+    def _forget_step(self) -> None:
         self.buffers.gradients.zero_()
         self._start_step()
 
@@ -135,15 +142,22 @@ class Trainer:
     ) -> StepResult:
         """Accumulate over this rank's micro-batches and update. None stands for a micro-batch with no samples.
 
-        A `learning_rate` takes the schedule's place for this step, and a `loss_scale` the scaler's.
+        A `learning_rate` takes the schedule's place for this step, and a `loss_scale` the scaler's. If a pass runs
+        out of GPU memory on any rank, all raise `torch.OutOfMemoryError`, and the step can be taken again.
         """
         for number, batch in enumerate(micro_batches, 1):
-            self.accumulate(batch, last=number == len(micro_batches), loss_scale=loss_scale)
+            scale = self._begin_micro_batch(number == len(micro_batches), loss_scale)
+            with self._shortage.caught():
+                self._backward(None if self._shortage.message else batch, scale)
             self.after_micro_batch()
         return self.update(learning_rate=learning_rate)
 
     def accumulate(self, batch: Any, *, last: bool = False, loss_scale: float | None = None) -> None:
         """Add one micro-batch's gradient. With `last`, its backward pass overlaps the allreduce."""
+        self._backward(batch, self._begin_micro_batch(last, loss_scale))
+
+    def _begin_micro_batch(self, last: bool, loss_scale: float | None) -> float:
+        """Returns the scale of its backward pass."""
         scale = self.loss_scaler.loss_scale if loss_scale is None else float(loss_scale)
         if not 0 < scale < math.inf:
             raise ValueError(f"the loss scale must be positive, not {scale}")
@@ -160,9 +174,12 @@ class Trainer:
         self._reducing = last or self._reduce_every_micro_batch
         if self._reducing:
             self._reducer.begin()
+        return scale * self._reducer.wire_divisor
+
+    def _backward(self, batch: Any, scale: float) -> None:
         if batch is not None:
             with self._seeded():
-                self._losses += self.engine.backward(batch, scale * self._reducer.wire_divisor)
+                self._losses += self.engine.backward(batch, scale)
             self._filled += 1
         self._micro_batches += 1
 
@@ -177,7 +194,11 @@ class Trainer:
 
         # Each rank measures its own part, so all reach one verdict. `tolist` is the step's only wait for a GPU.
         squares = squared_norms([self.buffers.gradients[part] for part in self.buffers.parts]).sum(0, keepdim=True)
-        filled, square, *losses = self.group.sum([self._filled, *torch.cat([squares, self._losses]).tolist()])
+        shortage, own = self._shortage, torch.cat([squares, self._losses]).tolist()
+        short, filled, square, *losses = self.group.sum([bool(shortage.message), self._filled, *own])
+        if short:
+            self._forget_step()
+            shortage.raise_on_all(self.group)
         count = max(1.0, filled) if self._mean else 1.0
         divisor = scale * self._reducer.wire_divisor * count
         norm = math.sqrt(square) / divisor
@@ -187,8 +208,10 @@ class Trainer:
             with torch.no_grad(), self.engine.updating():
                 self.optimizer.step(self.optimizer_state, Update(learning_rate, self.updates, divisor, norm))
                 self.buffers.share_values()
-        if self.buffers.sharded or not finite:  # an optimizer zeroes only the gradients that it has applied
+        if not finite:
             self.buffers.gradients.zero_()
+        elif self.buffers.sharded:  # an optimizer zeroes only the gradients that it has applied
+            self._reducer.keep_one_copy()
         if self._own_scale:
             self.loss_scaler.update(finite)
         self.steps += 1
@@ -233,8 +256,7 @@ class Trainer:
             self.buffers.scatter_state(tensors, moment)
         self.loss_scaler.load_state_dict(state["loss_scaler"])
         self.steps, self.updates, self._skipped_in_a_row = state["steps"], state["updates"], state["skipped_in_a_row"]
-        self.buffers.gradients.zero_()
-        self._start_step()
+        self._forget_step()
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:

@@ -88,7 +88,7 @@ def test_every_gradient_matches_stock(family, labels, tmp_path):
     stock(**padded(batch, config.pad_token_id) | {"labels": targets}).loss.backward()
     task = SequenceClassification.__new__(SequenceClassification)
     vars(task).update(_classes=len(model.labels) > 1, _mean=0, _deviation=1)
-    run = Runner(model, choose_ops(config, cpu, torch.float32), "fp32", cpu, Group())
+    run = Runner(model, choose_ops(config, cpu, torch.float32), "fp32", cpu, Group(), 4096)
     (task.loss(run, Tokenized(SimpleNamespace(batch=lambda _: batch), targets.numpy(), 3), np.arange(3)) / 3).backward()
     ours = {model.stock_name(name): parameter.grad for name, parameter in model.named_parameters()}
     torch.testing.assert_close(ours, {name: p.grad for name, p in stock.named_parameters()}, atol=1e-4, rtol=1e-4)

@@ -8,12 +8,16 @@ from pretrain.data.batch import Batch
 IGNORED = -100  # as a label
 
 
-def padded_for_graphs(batch: Batch) -> Batch:
-    """Adds under 2% at 192 x 128. The shape follows from the batch alone, so a resumed run rounds the same way."""
+def padded_for_graphs(batch: Batch, coarse: bool = False) -> Batch:
+    """Adds under 2% at 192 x 128 or, if `coarse`, about 6% for a quarter as many shapes.
+
+    The shape does not depend on earlier batches, so a resumed run rounds the same way.
+    """
     sequences, targets = len(batch.offsets) - 1, len(batch.labels)
-    more_sequences = _rounded(sequences + 1 + batch.tokens // 2048, 4) - sequences
-    more_targets = _rounded(targets, 5) - targets
-    more_tokens = _rounded(batch.tokens + more_sequences + more_targets, 7, 16) - batch.tokens
+    sequence_bits, target_bits, token_bits = (2, 4, 4) if coarse else (3, 5, 7)
+    more_sequences = _rounded(sequences + 1 + batch.tokens // 2048, sequence_bits, 8) - sequences
+    more_targets = _rounded(targets, target_bits, 16) - targets
+    more_tokens = _rounded(batch.tokens + more_sequences + more_targets, token_bits, 64) - batch.tokens
     offsets = offsets_of((more_tokens + np.arange(more_sequences)) // more_sequences)
     # No first token is a target, so the number of tokens that are read is fixed too.
     inner = np.delete(np.arange(more_tokens), offsets[:-1])
@@ -30,7 +34,7 @@ def padded_for_graphs(batch: Batch) -> Batch:
     )
 
 
-def _rounded(count: int, bits: int, least_unit: int = 1) -> int:
+def _rounded(count: int, bits: int, least_unit: int) -> int:
     """Up, to so many significant bits."""
     unit = max(least_unit, 1 << max(0, count.bit_length() - bits))
     return -(-count // unit) * unit

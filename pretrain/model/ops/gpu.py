@@ -20,6 +20,7 @@ _PROGRAMS = 1056
 class GpuOps(Ops):
     replayable = True
     logit_rows = 8192
+    bytes_a_logit = 2
 
     def describe(self) -> str:
         return "fused GPU kernels with variable-length flash attention"

@@ -9,11 +9,13 @@ from torch import Tensor
 from pretrain import kernels
 from pretrain.kernels.cpu.products import products_for
 
+_SIZE_ON_CPU, _SIZE_ON_GPU = 768, 4096
+
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 3) -> float:
     """FLOP/s, at best, of the product that training uses here."""
     on_gpu = device.type == "cuda"
-    size = 4096 if on_gpu else 768
+    size = _SIZE_ON_GPU if on_gpu else _SIZE_ON_CPU
     a = torch.rand(size, size, device=device, dtype=dtype if on_gpu else torch.float32)
     multiply: Callable[[Tensor, Tensor], Tensor] = torch.mm
     if library := None if on_gpu else kernels.load():

@@ -51,6 +51,7 @@ class Ops:
     rounds_itself = False  # whether 16-bit arithmetic needs no context from the caller
     replayable = False  # whether a CUDA graph of them serves all inputs of one shape, and negative labels are ignored
     logit_rows = 2048  # targets whose logits exist at once
+    bytes_a_logit = 14  # at the loss's peak
 
     def __init__(self, dtype: torch.dtype = torch.float32, *, flash: bool = False) -> None:
         self.dtype = dtype

@@ -65,7 +65,9 @@ class SequenceClassification(Task):
     def predict(self, run: Runner, data: Tokenized) -> NDArray[Any]:
         """[examples, 1 or 2]: the score, or the class and its probability."""
         if not self._classes:
-            return run.outputs(data.texts, (data.rows, 1), lambda scores: scores).cpu().numpy()
+            # The scale is applied in fp32, since 16 bits cannot hold a price or tell two years apart.
+            scores = run.outputs(data.texts, (data.rows, 1), lambda each: each * self._deviation + self._mean)
+            return scores.cpu().numpy()
 
         def likeliest(logits: Tensor) -> Tensor:
             return torch.stack([logits.argmax(1), logits.softmax(1).amax(1)], 1)

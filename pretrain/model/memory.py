@@ -1,0 +1,86 @@
+"""How many tokens a micro-batch may have on its device."""
+
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pretrain.data.batch import Batch
+from pretrain.model.encoder import Encoder
+from pretrain.model.inputs import Inputs
+from pretrain.parallel import Group
+
+# A CUDA graph keeps a micro-batch's memory for itself, and one that is not replayed must fit beside it.
+ROOM_FOR_GRAPHS = 2.5
+_FEWEST_TOKENS, _MOST_TOKENS = 2048, 65_536  # fewer leave a GPU idle, and more are no faster
+_RUNTIME_BYTES = 1 << 30  # of CUDA, cuBLAS and NCCL
+_TRAINED_BYTES, _FROZEN_BYTES = 20, 6  # a parameter: its weight, gradient and moments, and their 16-bit copies
+_FROZEN_CHANNEL_BYTES = 160  # a token and channel, for the one layer of a frozen model that is at work
+
+
+def tokens_that_fit(
+    forward: Callable[[Inputs], object],
+    length: int,
+    encoders: Sequence[Encoder],
+    group: Group,
+    *,
+    logit_bytes: int = 0,
+    graphs: bool = False,
+) -> int:
+    """Collective. For training on a GPU, on sequences of up to `length`. `forward` runs `encoders`, the model first.
+
+    Families differ threefold in what they keep for the backward pass, so that is measured. The count depends on
+    shapes alone, never on the allocator's state, so a resumed run splits its steps in the same way.
+    """
+    model, weights = encoders[0], {each for encoder in encoders for each in encoder.parameters()}
+    device = model.word_table.device
+    recomputing = [each for each in encoders if each.activation_checkpointing]
+    try:
+        for each in recomputing:
+            each.activation_checkpointing = False  # it would hide a layer's peak
+        one, two = (_kept_bytes(forward, Inputs.of(_full_sequences(count, length), device)) for count in (1, 2))
+    finally:
+        for each in recomputing:
+            each.activation_checkpointing = True
+    per_token = (two - one) / length * (1 + 1.5 / model.config.num_hidden_layers)  # a layer's gradients come on top
+    per_token += sum(_FROZEN_CHANNEL_BYTES * each.config.hidden_size for each in encoders if _is_frozen(each))
+
+    lasting = _RUNTIME_BYTES + sum(
+        each.numel() * (_TRAINED_BYTES if each.requires_grad else _FROZEN_BYTES) for each in weights
+    )
+    memory = torch.cuda.get_device_properties(device).total_memory / group.ranks_on_gpu
+    room = (0.9 * memory - lasting) / ROOM_FOR_GRAPHS if graphs else 0.75 * memory - lasting
+    return int(min(group.gather(min(_MOST_TOKENS, max(_FEWEST_TOKENS, (room - logit_bytes) // per_token)))))
+
+
+def _is_frozen(encoder: Encoder) -> bool:
+    return not any(each.requires_grad for each in encoder.parameters())
+
+
+def _full_sequences(count: int, length: int) -> Batch:
+    """With one target each, since the logits of many come in chunks of a fixed size."""
+    zeros, offsets = np.zeros(count * length, np.int64), np.arange(count + 1) * length
+    positions = np.tile(np.arange(length), count)
+    return Batch(zeros, zeros, positions, offsets, offsets[1:] - 1, zeros[:count], zeros[:0], zeros)
+
+
+def _kept_bytes(forward: Callable[[Inputs], object], inputs: Inputs) -> int:
+    """What autograd would save. Nothing is really kept, so this needs no more memory than evaluation does."""
+    counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+    total = 0
+
+    def count(tensor: Tensor) -> None:
+        nonlocal total
+        if (storage := tensor.untyped_storage()) not in counted:
+            counted.add(storage)
+            total += storage.nbytes()
+
+    with (
+        torch.random.fork_rng([inputs.input_ids.device]),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(count, lambda nothing: nothing),
+    ):
+        forward(inputs)
+    return total
