@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 
@@ -5,18 +6,27 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.helpers import SMALL_MODEL
+from tests.helpers import HAS_GPU, SMALL_MODEL, any_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # the GPU kernels then run in NumPy
-
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if (mark := item.get_closest_marker("real_gpu")) and not HAS_GPU:
+        pytest.skip(f"needs a real GPU, for {mark.args[0]}")
+
+
+@pytest.fixture(autouse=True)
+def _device(request):
+    with any_gpu() if request.node.get_closest_marker("gpu") else contextlib.nullcontext() as simulated:
+        yield simulated
+
+
+@pytest.fixture
+def simulated(_device):
+    """The simulated device of a `gpu` test that reads its counts or sets its memory."""
+    return _device or pytest.skip("needs the simulated device, which runs only where there is no GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

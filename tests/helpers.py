@@ -1,5 +1,6 @@
 """What many tests share."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -15,12 +16,22 @@ from pretrain.engines.autograd import AutogradEngine
 from pretrain.model import choose_ops
 from pretrain.objectives.mlm import MaskedLM
 from pretrain.trainer.precision import DTYPES
+from tests.gpu.simulated import VARIABLE, simulated_gpu
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 BIN = Path(sys.executable).parent
+HAS_GPU = torch.cuda.is_available() and VARIABLE not in os.environ  # a real one
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SMALL_MODEL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+
+
+def any_gpu():
+    """A context in which there is a CUDA device. It yields the simulated one, or None for a real one."""
+    if HAS_GPU:
+        return contextlib.nullcontext()
+    pytest.importorskip("triton")
+    return simulated_gpu()
 
 
 def shared(name):
@@ -80,7 +91,8 @@ def finish(process, code=0, timeout=400):
 
 def launch(*arguments, ranks=1, launcher="mpich", code=0, env=None, **options):
     """Run `python ARGUMENTS` on real ranks, and return what they print."""
-    return finish(start([*python_command(ranks, launcher), *arguments], env, **options), code)
+    simulation = ["-m", "tests.gpu.simulated"] * (VARIABLE in os.environ)
+    return finish(start([*python_command(ranks, launcher), *simulation, *arguments], env, **options), code)
 
 
 def cli(*arguments):
