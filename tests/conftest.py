@@ -50,3 +50,9 @@ def small(tmp_path_factory):
     config.write_text(json.dumps(SMALL_MODEL))
     sizes = ["--vocab-size", "400", "--max-seq-length", "32", "--global-batch-size", "10", "--eval-samples", "32"]
     return ["--model", str(config), "--device", "cpu", *sizes]
+
+
+@pytest.fixture(scope="session")
+def gpu_run(small):
+    """Flags for the default run on a real GPU, and for a small one on the simulated device."""
+    return [*([] if HAS_GPU else small), "--device=cuda"]

@@ -22,6 +22,8 @@ ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 BIN = Path(sys.executable).parent
 HAS_GPU = torch.cuda.is_available() and VARIABLE not in os.environ  # a real one
+SLOW_IF_SIMULATED = pytest.mark.long  # `make test-gpu` selects by the `gpu` mark alone
+QUICK_LEARNER = [] if HAS_GPU else ["--config=fast", "--learning-rate=0.01", "--max-steps=60"]  # with `gpu_run`
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SMALL_MODEL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 

@@ -35,7 +35,7 @@ def tokens_that_fit(
     shapes alone, never on the allocator's state, so a resumed run splits its steps in the same way.
     """
     model, weights = encoders[0], {each for encoder in encoders for each in encoder.parameters()}
-    device = model.word_table.device
+    device = next(model.parameters()).device
     recomputing = [each for each in encoders if each.activation_checkpointing]
     try:
         for each in recomputing:

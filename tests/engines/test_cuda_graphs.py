@@ -12,14 +12,15 @@ from pretrain.engines import cuda_graphs
 from pretrain.model import Inputs
 from pretrain.parallel import Group, buffers
 from pretrain.parallel.transport import Transport, done
-from tests.helpers import masked_lm_engine, random_batch, weigh
-from tests.model.test_parity import FAMILIES, WORDS, make_model
+from tests.helpers import SLOW_IF_SIMULATED, masked_lm_engine, random_batch, weigh
+from tests.model.test_parity import WORDS, make_model
 
 
+@pytest.mark.parametrize("coarse", [False, True])
 @given(st.lists(st.integers(1, 512), min_size=1, max_size=300), st.sampled_from([0, 0.15, 1]), st.booleans())
-def test_a_filled_batch_is_the_batch_and_then_sequences_with_no_label(lengths, rate, pairs):
+def test_a_filled_batch_is_the_batch_and_then_sequences_with_no_label(coarse, lengths, rate, pairs):
     batch = random_batch(lengths, WORDS, pairs=pairs, rate=rate)
-    whole = padded_for_graphs(batch)
+    whole = padded_for_graphs(batch, coarse)
     for name, part in vars(batch).items():
         assert np.array_equal(getattr(whole, name)[: len(part)], part)
         assert "labels" not in name or (getattr(whole, name)[len(part) :] == IGNORED).all()
@@ -57,8 +58,8 @@ class Spy(Group, Transport):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("group", [Group, Spy])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("group", [pytest.param(Group, marks=SLOW_IF_SIMULATED), Spy])
+@pytest.mark.parametrize("family", ["bert", pytest.param("modernbert", marks=SLOW_IF_SIMULATED)])
 def test_replays_give_the_same_bits_through_dropout_overflows_and_changing_shapes(family, group, monkeypatch):
     monkeypatch.setattr(buffers, "BUCKET_ELEMENTS", 30_000)
 
@@ -78,7 +79,7 @@ def test_replays_give_the_same_bits_through_dropout_overflows_and_changing_shape
     engine, results, tensors = train()
     monkeypatch.setattr(cuda_graphs, "_MOST_SHAPES", 0)
     plain, expected, expected_tensors = train()
-    assert not any(plain.recordings.values()) and len(engine.recordings) > 1 and all(engine.recordings.values())
+    assert not plain.replayed and len(engine.recordings) > 1 and engine.replayed > 50
     assert all((len(each.pieces) > 3) == (group is Spy) for each in engine.recordings.values())
     assert results == expected and {skipped for _, skipped in results} == {False, True}
     torch.testing.assert_close(tensors, expected_tensors, rtol=0, atol=0, equal_nan=True)

@@ -1,7 +1,7 @@
 """Several training commands in one launch, since starting eight ranks on GPUs takes longer than a short run does.
 
-python -m tests.gpu.ranks_program JOBS.json takes {name: {"flags": [...], "overflow_at": step, "profile_at": step}}, and
-writes what every rank saw in each job to JOBS.seen.
+python -m tests.gpu.ranks_program JOBS.json takes {name: {"flags": [...], "overflow_at": step, "profile_at": step,
+"most_tokens": that fit on the last rank}}, and writes what every rank saw in each job to JOBS.seen.
 With `-- FLAG...` it is `python -m pretrain`, with the same buckets.
 """
 
@@ -16,20 +16,34 @@ import torch
 from pretrain import Trainer
 from pretrain.cli import dispatch, main
 from pretrain.parallel import buffers, connect
+from tests.helpers import HAS_GPU
 
-buffers.BUCKET_ELEMENTS = 1 << 19  # as many buckets as a large model has
+buffers.BUCKET_ELEMENTS = 1 << (19 if HAS_GPU else 12)  # as many buckets as a large model has
 group, job, seen = connect(), {}, {}
-accumulate, update, replay = Trainer.accumulate, Trainer.update, torch.cuda.CUDAGraph.replay
+take_step, update, replay = Trainer.step, Trainer.update, torch.cuda.CUDAGraph.replay
 
 
-def accumulate_with_faults(trainer, batch, **options):
+def step_with_faults(trainer, batches, **options):
     step, engine = trainer.steps + 1, trainer.engine
-    if step == job.get("overflow_at") and group.rank == group.size - 1:
-        engine.backward = lambda batch, scale: type(engine).backward(engine, batch, scale * 1e60)
+
+    def backward(batch, scale):
+        """Far too many tokens fail once the buckets have left, and a few too many before any has."""
+        excess = batch.batch.tokens / job["most_tokens"] if "most_tokens" in job else 0
+        if not 1 < excess <= 2:
+            losses = type(engine).backward(engine, batch, scale * (1e60 if step == job.get("overflow_at") else 1))
+        if excess > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return losses
+
+    if group.rank == group.size - 1:
+        engine.backward = backward
     if step == job.get("profile_at") and group.rank == 0:
         job["profile"] = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]).__enter__()
-    accumulate(trainer, batch, **options)
-    vars(engine).pop("backward", None)
+    seen["micro_batches"] = len(batches)
+    try:
+        return take_step(trainer, batches, **options)
+    finally:
+        vars(engine).pop("backward", None)
 
 
 def update_and_note(trainer, **options):
@@ -52,11 +66,7 @@ def replay_and_count(graph):
     replay(graph)
 
 
-Trainer.accumulate, Trainer.update, torch.cuda.CUDAGraph.replay = (
-    accumulate_with_faults,
-    update_and_note,
-    replay_and_count,
-)
+Trainer.step, Trainer.update, torch.cuda.CUDAGraph.replay = step_with_faults, update_and_note, replay_and_count
 if sys.argv[1] == "--":
     seen = {"skipped": [], "replays": 0}
     sys.exit(main(sys.argv[2:]))

@@ -7,14 +7,17 @@ import pytest
 import torch
 
 from pretrain.compat import amp, optim
+from pretrain.tools.check import memory, timing
+from tests.compat import programs
 from tests.compat.programs import Regression, assert_same, legacy_regression, losses, regression
-from tests.helpers import ROOT, cli, launch, metrics
+from tests.helpers import HAS_GPU, ROOT, SLOW_IF_SIMULATED, cli, launch, metrics, weights
 from tests.tasks.test_finetune import task
 
 pytestmark = pytest.mark.gpu(stage=3)
 SHARED = ["--device=cuda", "--share-gpus"]
 
 
+@pytest.mark.real_gpu("NCCL's own log")
 def test_check_names_nccls_network(tmp_path, figure):
     output = launch("-m", "pretrain", "check", *SHARED, "--output-dir", tmp_path / "run", ranks=2)
     figure(line := re.search(r"^Network +(.*)", output, re.MULTILINE)[1])
@@ -22,6 +25,7 @@ def test_check_names_nccls_network(tmp_path, figure):
     assert "\nReady " in output and not list(tmp_path.iterdir())
 
 
+@pytest.mark.real_gpu("its times")
 def test_check_foretells_a_run(tmp_path, figure):
     """Its figures are shown and not judged, since they are times."""
     flags = ["--model=base", "--bf16", "--global-batch-size=128", "--max-steps=60", "--output-dir", tmp_path / "run"]
@@ -34,8 +38,26 @@ def test_check_foretells_a_run(tmp_path, figure):
     figure(f"foretold {step} and {memory}; took {taken:.0f} ms and {torch.cuda.max_memory_reserved() / 2**30:.2f} GiB")
 
 
-def test_evaluate_and_finetune_on_two_ranks(tmp_path, capsys, figure):
-    cli("--device=cuda", "--max-steps=100", "--output-dir", run := tmp_path / "run")
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=SLOW_IF_SIMULATED)])
+def test_check_rehearses_on_the_gpu(ranks, gpu_run, tmp_path, capsys, monkeypatch):
+    flags = ["check", *gpu_run, *SHARED, "--output-dir", tmp_path / "run"]
+    monkeypatch.setattr(timing, "_ENOUGH", ((3, 0),))
+    monkeypatch.setattr(memory, "_MOST_TOKENS", 1024)
+    output = launch("-m", "pretrain", *flags, ranks=2) if ranks > 1 else f"{cli(*flags)} {capsys.readouterr().out}"
+    assert "fused GPU kernels" in output and "on each GPU" in output and "\nReady " in output
+    assert ("collectives over nccl" in output) == (ranks > 1) and not list(tmp_path.iterdir())
+
+
+def test_a_gpus_run_is_reported_and_exported(gpu_run, tmp_path, capsys):
+    cli(*gpu_run, "--max-steps=3", "--output-dir", run := tmp_path / "run")
+    assert cli("report", run) == 0 and (run / "report.png").exists()
+    assert cli("export", run, "--output-dir", tmp_path / "exported") == 0
+    assert (tmp_path / "exported" / "model.safetensors").read_bytes() == weights(run)
+
+
+@SLOW_IF_SIMULATED
+def test_evaluate_and_finetune_on_two_ranks(gpu_run, tmp_path, capsys, figure):
+    cli(*gpu_run, "--max-steps=100", "--output-dir", run := tmp_path / "run")
     scoring = ["evaluate", run, "--data", ROOT / "README.md"]
     capsys.readouterr()
     cli(*scoring, "--device=cpu")
@@ -45,7 +67,9 @@ def test_evaluate_and_finetune_on_two_ranks(tmp_path, capsys, figure):
         return json.loads(re.search(r"^\{.*", launch("-m", "pretrain", *words, *SHARED, ranks=2), re.MULTILINE)[0])
 
     loss = on_two_ranks(*scoring)["eval_mlm_loss"]
-    accuracy = on_two_ranks("finetune", run, *task(tmp_path), "--learning-rate=1e-3", "--epochs=10")["accuracy"]
+    accuracy = on_two_ranks("finetune", run, *task(tmp_path), *["--learning-rate=1e-3"] * HAS_GPU, "--epochs=16")[
+        "accuracy"
+    ]
     figure(f"loss within {abs(loss - expected):.1e} of the CPU's; accuracy {accuracy:.0%}")
     assert loss == pytest.approx(expected, abs=1e-4) and accuracy > 0.9
 
@@ -67,6 +91,7 @@ def test_an_orttrainer_follows_the_cpu_and_resumes(config, mixed, tmp_path):
     assert_same(resumed.state_dict(), on_gpu.state_dict())
 
 
-def test_the_older_orttrainer_learns():
-    found = losses(legacy_regression(), [0] * 20, 0.02)
-    assert found[-1] < found[0] / 2
+def test_the_older_orttrainer_learns(monkeypatch):
+    monkeypatch.setattr(programs, "DEVICE", "cuda")
+    found = losses(trainer := legacy_regression(), [0] * 20, 0.02)
+    assert found[-1] < found[0] / 2 and trainer.eval_step(*Regression.batch(0))[0].is_cuda

@@ -9,7 +9,7 @@ from pretrain.engines import cuda_graphs
 from pretrain.model import choose_ops
 from pretrain.parallel import Group, buffers
 from tests.engines.test_cuda_graphs import Spy
-from tests.helpers import cli, launch, metrics, weights
+from tests.helpers import SLOW_IF_SIMULATED, cli, launch, metrics, weights
 from tests.objectives.parts import detection, distillation, largest_gap, losses_and_gradients, noisy_batch, tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +35,7 @@ def test_a_filled_batch_has_the_cpus_losses_and_gradients(kind):
     assert largest_gap({name: each.cpu() for name, each in gradients.items()}, expected) < 0.02
 
 
+@SLOW_IF_SIMULATED
 @pytest.mark.parametrize("group", [Group, Spy])
 @pytest.mark.parametrize("kind", KINDS)
 def test_replays_give_the_same_bits(kind, group, monkeypatch):
@@ -54,18 +55,19 @@ def test_replays_give_the_same_bits(kind, group, monkeypatch):
     engine, results, tensors = train()
     monkeypatch.setattr(cuda_graphs, "_MOST_SHAPES", 0)
     plain, expected, expected_tensors = train()
-    assert not any(plain.recordings.values()) and len(engine.recordings) > 1 and all(engine.recordings.values())
+    assert not plain.replayed and len(engine.recordings) > 1 and engine.replayed > 50
     assert results == expected and not all(skipped for _, skipped in results)
     torch.testing.assert_close(tensors, expected_tensors, rtol=0, atol=0, equal_nan=True)
 
 
+@SLOW_IF_SIMULATED
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_resumed_run_equals_an_unbroken_one(kind, tmp_path):
+def test_a_resumed_run_equals_an_unbroken_one(kind, gpu_run, tmp_path):
     flags = ["--objective=rtd"]
     if kind == "teacher":
-        cli("--device=cuda", "--max-steps=20", "--output-dir", tmp_path / "teacher")
+        cli(*gpu_run, "--max-steps=20", "--output-dir", tmp_path / "teacher")
         flags = ["--teacher", tmp_path / "teacher"]
-    run = ["-m", "pretrain", "--device=cuda", "--deterministic", "--max-steps=40", "--eval-samples=64", *flags]
+    run = ["-m", "pretrain", *gpu_run, "--deterministic", "--max-steps=40", "--eval-samples=64", *flags]
     launch(*run, "--output-dir", tmp_path / "whole")
     launch(*run, "--output-dir", tmp_path / "broken", "--stop-at-step=23")
     launch(*run, "--output-dir", tmp_path / "broken")

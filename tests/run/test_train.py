@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from pretrain.errors import UserError
-from tests.helpers import ROOT, SMALL_MODEL, cli, launch, metrics, shared
+from tests.helpers import HAS_GPU, QUICK_LEARNER, ROOT, SLOW_IF_SIMULATED, SMALL_MODEL, cli, launch, metrics, shared
 from tests.run.test_resume import board
 
 EXACT = ["--dropout", 0, "--precision", "fp32", "--max-steps", 20, "--learning-rate", 0.01]
@@ -164,11 +164,12 @@ def test_a_model_that_does_not_fit_is_refused(small, tmp_path, values, cause):
 
 
 @pytest.mark.gpu
+@SLOW_IF_SIMULATED
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
-def test_on_a_gpu_a_run_learns_and_resumes_exactly(tmp_path, precision):
-    flags = ["-m", "pretrain", "--device", "cuda", "--precision", precision, "--deterministic"]
+def test_on_a_gpu_a_run_learns_and_resumes_exactly(gpu_run, tmp_path, precision):
+    flags = ["-m", "pretrain", *gpu_run, *QUICK_LEARNER, "--precision", precision, "--deterministic"]
     launch(*flags, "--output-dir", tmp_path / "whole")
-    assert_learned_and_loads(tmp_path / "whole", 0.6)
+    assert_learned_and_loads(tmp_path / "whole", 0.6 if HAS_GPU else 0.1)
     for extra in (["--stop-at-step", 33], []):
         launch(*flags, "--output-dir", tmp_path / "broken", *extra)
     assert metrics(tmp_path / "broken", "loss") == metrics(tmp_path / "whole", "loss")

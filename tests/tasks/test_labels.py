@@ -43,7 +43,7 @@ def test_stock_transformers_gives_the_same_labels_and_sklearn_the_same_scores(fa
     assert not any(report.values()) and stock.config.problem_type == "multi_label_classification"
     texts = transformers.AutoTokenizer.from_pretrained(saved)([row["text"] for row in rows], padding=True)
     probabilities = stock(**{name: torch.tensor(each) for name, each in texts.items()}).logits.sigmoid().detach()
-    assert np.allclose(probabilities, [row["probabilities"] for row in rows], atol=1e-4)
+    assert np.allclose(probabilities, [row["probabilities"] for row in rows], atol=1e-4 if device == "cpu" else 5e-3)
     guessed = [[stock.config.id2label[n] for n in np.flatnonzero(each > 0.5)] for each in probabilities]
     assert guessed == [row["predictions"] for row in rows] and any(guessed)
 

@@ -112,7 +112,9 @@ def step(tmp_path):
         model, data = search.new_model(start.encoder(0), start, 0), search.tokenize(search.splits["train"], start)
         table = model.encoder.decoder[0]
         table.data += change
-        run = Runner(model.train(), choose_ops(start.config, device, torch.float32), "fp32", device, Group(), 4096, size)
+        run = Runner(
+            model.train(), choose_ops(start.config, device, torch.float32), "fp32", device, Group(), 4096, size
+        )
         total = 0.0
         for micro_batch in search.micro_batches(run, data, np.arange(data.rows), key=5):
             (loss := micro_batch()).backward()

@@ -6,13 +6,20 @@ import torch
 from pretrain import Trainer, optim
 from pretrain.errors import DivergedError
 from pretrain.parallel import Group
-from tests.helpers import DEVICES, ROOT, launch
+from tests.helpers import DEVICES, ROOT, SLOW_IF_SIMULATED, launch
 from tests.trainer import scenarios
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("post_accumulation", [True, False])
-@pytest.mark.parametrize("accumulation", [1, 8])
+@pytest.mark.parametrize(
+    ("accumulation", "device"),
+    [
+        (1, "cpu"),
+        (8, "cpu"),
+        pytest.param(1, "cuda", marks=pytest.mark.gpu),
+        pytest.param(8, "cuda", marks=[pytest.mark.gpu, SLOW_IF_SIMULATED]),
+    ],
+)
 @pytest.mark.parametrize("own_schedule", [True, False])
 @pytest.mark.parametrize("own_scaler", [True, False])
 def test_internal_equals_external(post_accumulation, accumulation, own_schedule, own_scaler, device):

@@ -34,7 +34,6 @@ def simulated_gpu():
         stack.enter_context(mock.patch.dict(os.environ, {VARIABLE: str(gpu.count), "PYTHONPATH": path}))
         stack.callback(torch._C._set_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         stack.enter_context(attention.flash_operators())
-        stack.enter_context(kernels.whole_grids())
         for module in (runtime, collectives, kernels):
             for owner, name, value in module.replacements(gpu):
                 stack.enter_context(mock.patch.object(owner, name, value))

@@ -7,6 +7,7 @@ import time
 from types import SimpleNamespace
 
 import torch
+from torch.utils import checkpoint
 
 from pretrain.model.ops import matmul_rate
 from tests.gpu.simulated.device import Generator
@@ -19,6 +20,8 @@ def replacements(gpu):
     yield from ((torch.cuda, name, value) for name, value in _cuda(gpu).items())
     yield torch, "Generator", Generator
     yield torch.backends.cuda, "is_flash_attention_available", lambda: True
+    # Autograd's hooks see a tensor's true device or the simulated one, depending on who calls them.
+    yield checkpoint, "_allowed_determinism_checks_to_fns", {"default": lambda x: {"shape": x.shape, "dtype": x.dtype}}
     yield matmul_rate, "_SIZE_ON_GPU", 256  # a CPU would take seconds for each product
 
     def for_the_cpu(function, place):
