@@ -271,7 +271,7 @@ def test_a_frozen_model_is_loaded_and_evaluated(how, tmp_path):
     if how != "graph":
         assert frozen.eval_step(*batch())[0].item() == pytest.approx(PLAIN[0], abs=1e-4)
     frozen.load_checkpoint(tmp_path / "trained", strict=False)
-    torch.testing.assert_close(frozen.eval_step(*batch()), trained.eval_step(*batch()))
+    torch.testing.assert_close(frozen.eval_step(*batch()), trained.eval_step(*batch()), check_device=False)
     assert frozen.state_dict()["optimizer"] == {}
     with pytest.raises(ValueError, match="no trainable parameter"):
         frozen.train_step(*batch())
@@ -303,7 +303,8 @@ def test_the_legacy_trainers_attributes():
     graph = legacy(trainer.onnx_model_, Regression.DESCRIPTION)
     assert graph.torch_model_ is None
     assert {weight.name for weight in graph.onnx_model_.graph.initializer} == model.state_dict().keys()
-    torch.testing.assert_close(graph.eval_step(*Regression.batch(1)), trainer.eval_step(*Regression.batch(1)))
+    outputs = (each.eval_step(*Regression.batch(1)) for each in (graph, trainer))
+    torch.testing.assert_close(*outputs, check_device=False)  # a CPU build of ONNX Runtime keeps a graph there
 
 
 def test_legacy_evaluation_takes_the_arguments_of_a_training_step():

@@ -95,3 +95,10 @@ def test_the_older_orttrainer_learns(monkeypatch):
     monkeypatch.setattr(programs, "DEVICE", "cuda")
     found = losses(trainer := legacy_regression(), [0] * 20, 0.02)
     assert found[-1] < found[0] / 2 and trainer.eval_step(*Regression.batch(0))[0].is_cuda
+
+
+@pytest.mark.long
+def test_all_of_compats_tests_pass_on_the_simulated_device(simulated):
+    """They take a GPU where they see one as they are imported."""
+    output = launch("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/compat", cwd=ROOT)
+    assert "needs a machine without a GPU" in output

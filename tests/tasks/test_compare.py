@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from pretrain.errors import UserError
 from pretrain.tasks.fine_tuner import FineTuner
-from tests.helpers import DEVICES, cli, hub_model, launch, shared
+from tests.helpers import SLOW_IF_SIMULATED, cli, hub_model, launch, shared
 from tests.published import TINY_BERT, printed, publish
 from tests.tasks.test_finetune import WORDS, examples, task
 
@@ -66,7 +66,7 @@ def test_each_model_is_judged_against_the_first(models, tmp_path, capsys, caplog
     assert alone["models"][1]["verdict"] == "unclear" and "one seed cannot show" in caplog.text
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, SLOW_IF_SIMULATED])])
 def test_the_lower_error_is_the_better(models, device, tmp_path, capsys):
     flags = [*task(tmp_path, label=lambda kind: kind + 0.5), "--epochs", 10, "--metric", "rmse", "--device", device]
     second = printed(capsys, "compare", *models[::-1], *flags)["models"][1]

@@ -40,7 +40,7 @@ class Operators(TorchDispatchMode):
         given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
         outputs = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
         written = list(tensors_in(*map(given.get, outputs)))
-        if "device" not in kwargs:
+        if "device" not in kwargs and func.overloadpacket is not aten._has_compatible_shallow_copy_type:
             self._check_places(func, given, inputs, written)
         if func.overloadpacket in _WAITING or (func is aten.repeat_interleave.Tensor and "output_size" not in kwargs):
             gpu.wait(func.overloadpacket.__name__)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import _disable_current_modes
 
 from pretrain.model.ops import matmul_rate
 from tests.gpu.simulated.device import Generator
@@ -38,7 +39,7 @@ def replacements(gpu):
     yield torch, "is_autocast_enabled", for_the_cpu(torch.is_autocast_enabled, 0)
     yield torch, "get_autocast_dtype", for_the_cpu(torch.get_autocast_dtype, 0)
 
-    run_backward, run_thread = torch.autograd._engine_run_backward, threading.Thread.run
+    run_backward, run_thread, export = torch.autograd._engine_run_backward, threading.Thread.run, torch.onnx.export
 
     def backward(*args, **kwargs):
         with Functions(gpu):
@@ -48,6 +49,12 @@ def replacements(gpu):
         with Functions(gpu), Operators(gpu):
             run_thread(self)
 
+    def traced_on_the_host(*args, **kwargs):
+        """The exporter's tracer cannot run under a dispatch mode."""
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            return export(*args, **kwargs)
+
+    yield torch.onnx, "export", traced_on_the_host
     yield torch.autograd, "_engine_run_backward", backward
     yield threading.Thread, "run", thread
 
