@@ -115,10 +115,12 @@ class CudaGraphEngine(Engine):
         """For one more recording, of so many tokens."""
         if self.micro_batches < self._paused_until:
             return False
-        if len(self.recordings) >= _MOST_SHAPES:
-            idle = {shape: self.micro_batches - each.last_used for shape, each in self.recordings.items()}
-            if max(idle.values(), default=0) < _PATIENCE:
-                return False
+        idle = {shape: self.micro_batches - each.last_used for shape, each in self.recordings.items()}
+        if len(idle) >= _MOST_SHAPES and max(idle.values(), default=0) < _PATIENCE:
+            return False
+        # Replays may be under way. They use the memory that is freed here, and the random state that a capture writes.
+        torch.cuda.synchronize()
+        if len(idle) >= _MOST_SHAPES:
             del self.recordings[max(idle, key=idle.__getitem__)]
         # Graphs share a pool, which a larger shape makes grow and which is freed only with the last of them.
         grows = all(each.tokens < tokens for each in self.recordings.values())
@@ -131,23 +133,30 @@ class CudaGraphEngine(Engine):
         return False
 
     def _record(self, inputs: Inputs, factors: Tensor) -> Pieces | None:
-        """After a failure, nothing is recorded or replayed again."""
+        """A failure drops all graphs. Unless it was for lack of memory, it would recur, so none is recorded again."""
         if not self.recordings:
             self._pool = torch.cuda.graph_pool_handle()
-        torch.cuda.synchronize()  # beginning a recording writes the random state that replays read
         try:
             pieces = self._capture(inputs, factors)
         except Exception as error:  # CUDA's, torch's and Triton's share no class. A real fault recurs in the usual run
             self.recordings.clear()
-            self._paused_until = math.inf
-            # A failed capture can leave the generator refusing all other work. A copy of its state does not.
-            generator = torch.cuda.default_generators[self._objective.device.index]
-            generator.graphsafe_set_state(generator.clone_state())
+            self._paused_until = (
+                self.micro_batches + _PATIENCE if isinstance(error, torch.OutOfMemoryError) else math.inf
+            )
+            self._leave_capture()
             cause = str(error).strip().partition("\n")[0]
             self._warn(f"recording a CUDA graph failed ({cause})")
             return None
         torch.cuda.synchronize()
         return pieces
+
+    def _leave_capture(self) -> None:
+        """When CUDA refuses to end a capture, torch 2.11 leaves the generator and the allocator in it."""
+        index = self._objective.device.index
+        generator = torch.cuda.default_generators[index]
+        generator.graphsafe_set_state(generator.clone_state())
+        with contextlib.suppress(RuntimeError):  # it has left already
+            torch._C._cuda_endAllocateToPool(index, self._pool)
 
     def _capture(self, inputs: Inputs, factors: Tensor) -> Pieces:
         """Runs nothing. The backward pass is cut into pieces, so that finished buckets can leave between them."""

@@ -17,7 +17,9 @@ class Reducer:
 
     def __init__(self, buffers: FlatBuffers, wire_dtype: torch.dtype = torch.float32) -> None:
         self._buffers = buffers
-        self._wire_dtype = wire_dtype
+        # Allocated once, so that a rank that is out of memory can still send what the others wait for.
+        is_narrow = buffers.group.size > 1 and wire_dtype != torch.float32
+        self._wire = torch.empty_like(buffers.gradients, dtype=wire_dtype) if is_narrow else None
         self.wire_divisor = 1.0  # a power of two, which keeps a 16-bit sum within its range
         self._members = [
             {name for name, span in buffers.spans.items() if span.start < bucket.stop and bucket.start < span.stop}
@@ -69,11 +71,10 @@ class Reducer:
             self._send()
 
     def _send(self) -> None:
-        buffers = self._buffers
-        gradient = buffers.gradients[buffers.buckets[self._unsent - 1]]
-        sent = gradient
-        if buffers.group.size > 1 and self._wire_dtype != torch.float32:
-            sent = torch.mul(gradient, 1 / self.wire_divisor, out=torch.empty_like(gradient, dtype=self._wire_dtype))
+        self._unsent -= 1
+        buffers, bucket = self._buffers, self._buffers.buckets[self._unsent]
+        sent = gradient = buffers.gradients[bucket]
+        if self._wire is not None:
+            sent = torch.mul(gradient, 1 / self.wire_divisor, out=self._wire[bucket])
         reduce = buffers.transport.reduce_scatter if buffers.sharded else buffers.transport.all_reduce
         self._in_flight.append((gradient, sent, reduce(sent)))
-        self._unsent -= 1  # only now: if the 16-bit copy found no memory, the other ranks still expect this bucket

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from pretrain.config.settings import Plan
 from pretrain.errors import UserError
@@ -121,8 +122,7 @@ class Budget(Pacer):
         batch = job.batches(job.trainer.steps)[0]
         while len(times) < _REHEARSED and job.group.on_root(lambda: len(times) < 2 or sum(times) < self._seconds / 100):
             (weighted,), started = job.weigh([batch]), time.monotonic()
-            with (shortage := Shortage()).caught():
-                job.trainer.accumulate(weighted)
+            (shortage := Shortage()).attempt(partial(job.trainer.accumulate, weighted))
             job.trainer.buffers.gradients[:1].tolist()  # waits for a GPU
             times.append(time.monotonic() - started)
             job.trainer.discard()

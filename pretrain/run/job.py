@@ -127,7 +127,7 @@ class Job:
         weighted, terms = self.objective.weigh(batches, self.group)
         self.trainer.scale_for(terms)
         ramp = self.phase.ramp
-        is_transient = self.trainer.steps - self.phase.first_step < ramp.steps <= _BRIEF_RAMP
+        is_transient = 0 <= self.trainer.steps - self.phase.first_step < ramp.steps <= _BRIEF_RAMP
         return [each and replace(each, is_transient=is_transient) for each in weighted]
 
     def within_memory(self, attempt: Callable[[], T]) -> T:

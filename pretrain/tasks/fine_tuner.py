@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ from pretrain.trainer.precision import DTYPES, Precision, forward_context
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Predictions = dict[str, NDArray[Any]]  # for each split but the training one
 
 _LOSS_SCALE = 1024.0  # a short job has no steps to spare for coming down from a higher one
@@ -76,7 +78,7 @@ class FineTuner:
             self._train(run, rate, seed)
         else:
             self.group.broadcast_weights(list(model.state_dict().values()))
-        predictions = self._predict(run)
+        predictions = _within_memory(run, partial(self._predict, run), "answering")
         self.task.finish(model)
         model.zero_grad()  # which frees the trainer's buffer
         return Fit(predictions, model.cpu())
@@ -131,9 +133,14 @@ class FineTuner:
 
         ticker, recent, size = Ticker("step", steps), 0.0, settings.global_batch_size
         for step in range(steps):
-            before, loss = run.tokens, halving_until_it_fits(partial(take, step), run.halve)
-            if run.tokens != before:
-                log.warning("step %d ran out of GPU memory, so all ranks go on with smaller micro-batches", step + 1)
+            loss = _within_memory(run, partial(take, step), f"step {step + 1}")
             if math.isfinite(loss):
                 recent += (loss - recent) / min(step + 1, 50)
             ticker.tick(f"loss {recent:.3f}")
+
+
+def _within_memory(run: Runner, attempt: Callable[[], T], what: str) -> T:
+    before, result = run.tokens, halving_until_it_fits(attempt, run.halve)
+    if run.tokens != before:
+        log.warning("%s ran out of GPU memory, so all ranks go on with smaller micro-batches", what)
+    return result

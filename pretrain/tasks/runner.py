@@ -15,6 +15,7 @@ from pretrain.model import Inputs, Ops
 from pretrain.model.inputs import send
 from pretrain.parallel import Group
 from pretrain.tasks.encoding import Encoded
+from pretrain.trainer.out_of_memory import on_all_ranks_or_none
 from pretrain.trainer.precision import Precision, forward_context
 
 
@@ -50,9 +51,14 @@ class Runner:
 
     def gather(self, parts: Iterable[tuple[Ints, Tensor]], shape: tuple[int, int]) -> Tensor:
         """Collective. One table from all ranks' parts, each of which names the rows that it fills. The rest is 0."""
-        table = torch.zeros(shape, device=self.device)
-        for rows, values in parts:
-            table[self.tensor(rows)] = values.detach().float()
+
+        def fill() -> Tensor:
+            table = torch.zeros(shape, device=self.device)
+            for rows, values in parts:
+                table[self.tensor(rows)] = values.detach().float()
+            return table
+
+        table = on_all_ranks_or_none(fill, self.group)
         self.group.transport(self.device).all_reduce(table.view(-1))()
         return table
 

@@ -1,8 +1,7 @@
 """Running out of GPU memory, as an event that all ranks learn of together and can recover from."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -23,17 +22,29 @@ class Shortage:
     def __init__(self) -> None:
         self.message: str | None = None  # not the error, whose traceback would keep the activations
 
-    @contextmanager
-    def caught(self) -> Iterator[None]:
+    def attempt(self, work: Callable[[], T]) -> T | None:
+        """None if `work`, or any before it, has run out of memory."""
+        if self.message:
+            return None
         try:
-            yield
+            return work()
         except torch.OutOfMemoryError as error:
             self.message = str(error)
+        _release_memory()  # NCCL allocates outside torch's cache
+        return None
 
     def raise_on_all(self, group: Group) -> None:
         """Collective. Does nothing if no rank ran out."""
         if message := next(filter(None, group.gather(self.message)), None):
             raise SharedOutOfMemoryError(message)
+
+
+def on_all_ranks_or_none(work: Callable[[], T], group: Group) -> T:
+    """Collective, though `work` must not be. If that runs out of memory on any rank, all raise."""
+    results: list[T] = []
+    (shortage := Shortage()).attempt(lambda: results.append(work()))
+    shortage.raise_on_all(group)
+    return results[0]
 
 
 def halving_until_it_fits(attempt: Callable[[], T], halve: Callable[[], bool]) -> T:
@@ -43,10 +54,14 @@ def halving_until_it_fits(attempt: Callable[[], T], halve: Callable[[], bool]) -
             return attempt()
         except SharedOutOfMemoryError as error:
             cause = ". ".join(str(error).split(". ")[:2])
-        gc.collect()
         if not halve():
             raise UserError(
                 f"even a micro-batch of one sample does not fit the GPU ({cause}): lower --max-seq-length or, in "
                 "training, add --activation-checkpointing or --zero"
             )
-        torch.cuda.empty_cache()
+        _release_memory()
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -147,8 +148,7 @@ class Trainer:
         """
         for number, batch in enumerate(micro_batches, 1):
             scale = self._begin_micro_batch(number == len(micro_batches), loss_scale)
-            with self._shortage.caught():
-                self._backward(None if self._shortage.message else batch, scale)
+            self._shortage.attempt(partial(self._backward, batch, scale))
             self.after_micro_batch()
         return self.update(learning_rate=learning_rate)
 

@@ -13,6 +13,7 @@ from pretrain.config.settings import Settings
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.run.setup import build_job
+from pretrain.tasks.runner import Runner
 from tests.engines.test_cuda_graphs import Spy
 from tests.helpers import SLOW_IF_SIMULATED, cli, metrics
 from tests.model.tiny_configs import tiny_config
@@ -47,15 +48,15 @@ def test_the_default_micro_batch_fits_and_is_not_timid(case, flags, simulated, s
     assert least < simulated.peak - lasting < room, f"{job.micro_batch_size} samples"
 
 
-def squeeze(gpu, monkeypatch, spare):
-    """From the first forward pass of a step on, only so many more bytes are free."""
-    attach = Trainer._begin_micro_batch
+def squeeze(gpu, monkeypatch, spare, method=(Trainer, "_begin_micro_batch")):
+    """From the first call of `method` on, only so many more bytes are free."""
+    original = getattr(*method)
 
     def squeezed(*arguments):
         gpu.memory = min(gpu.memory, gpu.allocated + spare)
-        return attach(*arguments)
+        return original(*arguments)
 
-    monkeypatch.setattr(Trainer, "_begin_micro_batch", squeezed)
+    monkeypatch.setattr(*method, squeezed)
 
 
 @pytest.mark.parametrize("flags", ["--max-steps=5", "--max-steps=5 --micro-batch-size=64", "--budget-minutes=30"])
@@ -88,6 +89,14 @@ def test_a_fine_tune_that_does_not_fit_takes_smaller_micro_batches(
     squeeze(simulated, monkeypatch, 150_000)
     ours = printed(capsys, *flags, "--device=cuda")
     assert "ran out of GPU memory" in caplog.text and ours[ours["metric"]] == pytest.approx(expected[ours["metric"]])
+
+
+def test_answers_that_do_not_fit_come_in_smaller_micro_batches(simulated, tmp_path, monkeypatch, capsys, caplog):
+    flags = ["finetune", publish(tmp_path / "model"), *test_finetune.task(tmp_path), "--epochs=2", "--precision=fp32"]
+    expected = printed(capsys, *flags, "--device=cuda")
+    squeeze(simulated, monkeypatch, 150_000, (Runner, "outputs"))
+    assert printed(capsys, *flags, "--device=cuda") == expected
+    assert "answering ran out of GPU memory" in caplog.text
 
 
 def test_a_comparison_on_several_ranks_leaves_nothing_on_the_gpu(simulated, tmp_path):

@@ -99,7 +99,6 @@ def test_a_stock_module_follows_the_cpu(case, gpu_run, model, tmp_path):
 
 
 def test_graphs_follow_phases_that_change_the_rotary_base_and_the_length(model, tmp_path, monkeypatch):
-    """The first two phases have the same shapes, so a graph that outlived its phase would be replayed."""
     phases = [{"max_steps": 5}, {"max_steps": 5, "global_rope_theta": 10}, {"max_steps": 5, "max_seq_length": 48}]
     (recipe := tmp_path / "phases.yaml").write_text(json.dumps({"phases": phases, "max_seq_length": 32}))
     run = ["--device=cuda", model("modernbert"), "--vocab-size=400", "--global-batch-size=8"]
@@ -107,7 +106,7 @@ def test_graphs_follow_phases_that_change_the_rotary_base_and_the_length(model, 
     replays, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda self, each: (step(self, each), replays.append(self.engine.replayed))[0])
     cli(*run, "--output-dir", tmp_path / "replayed")
-    assert 0 < replays[4] < replays[9] < replays[14]
+    assert 0 < replays[4] == replays[5] < replays[9] < replays[14]
     monkeypatch.setattr(CudaGraphEngine, "_make_room", lambda *_: False)
     cli(*run, "--output-dir", tmp_path / "launched")
     assert replays[-1] == 0 and weights(tmp_path / "replayed") == weights(tmp_path / "launched")

@@ -178,5 +178,7 @@ def _is_gone(name: str | None, stored: str | None) -> bool:
 
 def _require_room(config: ModelConfig, settings: Settings, group: Group) -> None:
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
-    on_each = 1 if on_gpu else 2 + 2 / (group.size if settings.zero else 1)  # weights, gradient and two moments
+    on_each = (
+        1 if on_gpu else 2 + 2 / (1 if settings.zero is False else group.size)
+    )  # weights, gradient and two moments
     require_room(config, group, copies=on_each, more_on_root=3)  # rank 0 copies them to save them

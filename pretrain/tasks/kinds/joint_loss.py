@@ -17,7 +17,7 @@ from pretrain.tasks.encoding import Encoded
 from pretrain.tasks.kinds.heads import Embedder
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.task import MicroBatch
-from pretrain.trainer.out_of_memory import Shortage
+from pretrain.trainer.out_of_memory import on_all_ranks_or_none
 from pretrain.trainer.precision import forward_context
 
 
@@ -38,12 +38,11 @@ def joint_micro_batches(
                 torch.cuda.default_generators[run.device.index].manual_seed(seed)
             return run(texts, rows[places])
 
-    encoded = []
-    with (shortage := Shortage()).caught():
-        for places in parts:
-            with torch.set_grad_enabled(places is parts[-1]), forward_context(run.precision, run.device):
-                encoded.append(encode(places))
-    shortage.raise_on_all(run.group)
+    def encode_first(places: Ints) -> Tensor:
+        with torch.set_grad_enabled(places is parts[-1]), forward_context(run.precision, run.device):
+            return encode(places)
+
+    encoded = on_all_ranks_or_none(lambda: [encode_first(places) for places in parts], run.group)
     vectors = run.gather(zip(parts, encoded, strict=True), (len(rows), run.model.width)).requires_grad_()
     total = loss(vectors)
     (gradient,) = torch.autograd.grad(total, vectors)

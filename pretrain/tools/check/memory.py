@@ -79,7 +79,7 @@ def require_room_for_weights(settings: Settings, group: Group, config: ModelConf
             return sum(parameter.numel() for parameter in build_model(sized).parameters())
 
     def compare() -> None:
-        copies = 2 + 2 / (group.size if settings.zero else 1)  # weights, gradient and two moments
+        copies = 2 + 2 / (1 if settings.zero is False else group.size)  # weights, gradient and two moments
         on_gpu = settings.device != "cpu" and torch.cuda.is_available()
         need = 4 * parameters * (group.local_size * (1 if on_gpu else copies) + 3 * (group.rank == 0))
         limit, set_by = node_limit(0)

@@ -36,7 +36,7 @@ def simulated_gpu():
         stack.enter_context(attention.flash_operators())
         for module in (runtime, collectives, kernels):
             for owner, name, value in module.replacements(gpu):
-                stack.enter_context(mock.patch.object(owner, name, value))
+                stack.enter_context(mock.patch.object(owner, name, value, create=name.startswith("_cuda_")))
         stack.enter_context(Functions(gpu))
         stack.enter_context(Operators(gpu))
         yield gpu

@@ -19,6 +19,7 @@ from tests.gpu.simulated.operators import Operators
 
 def replacements(gpu):
     yield from ((torch.cuda, name, value) for name, value in _cuda(gpu).items())
+    yield torch._C, "_cuda_endAllocateToPool", lambda index, pool: None
     yield torch, "Generator", Generator
     yield torch.backends.cuda, "is_flash_attention_available", lambda: True
     # Autograd's hooks see a tensor's true device or the simulated one, depending on who calls them.
