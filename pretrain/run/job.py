@@ -19,7 +19,7 @@ from pretrain.run.plan.timeline import Phase, Timeline
 from pretrain.run.state import RunState
 from pretrain.run.trainer_setup import optimizer_of
 from pretrain.tasks.read.minimal_pairs import Pairs
-from pretrain.trainer import StepResult, Trainer
+from pretrain.trainer import Trainer
 from pretrain.trainer.out_of_memory import halving_until_it_fits
 from pretrain.units import counted
 
@@ -113,14 +113,10 @@ class Job:
 
         return micro_batches_of(self._orders[phase.index], first, samples or count, *split, corrupt)
 
-    def step(self, batches: list[Batch]) -> StepResult:
-        """Collective. The run's next step. If `batches` were cut to a size that has not fitted, they are cut anew."""
-
-        def attempt() -> StepResult:
-            is_current = len(batches) == self._micro_batches(self.phase, self.phase.samples(self.trainer.steps)[1])
-            return self.trainer.step(self.weigh(batches if is_current else self.batches(self.trainer.steps)))
-
-        return self.within_memory(attempt)
+    def recut(self, batches: list[Batch]) -> list[Batch]:
+        """The next step's micro-batches, built anew if `within_memory` has changed their size since."""
+        is_current = len(batches) == self._micro_batches(self.phase, self.phase.samples(self.trainer.steps)[1])
+        return batches if is_current else self.batches(self.trainer.steps)
 
     def weigh(self, batches: list[Batch]) -> list[Weighted | None]:
         """Collective. What the trainer's next step takes: the micro-batches, weighted by the counts of all ranks."""

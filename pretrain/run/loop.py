@@ -75,7 +75,8 @@ class Loop:
         timer.start()
         batches, flops = next(upcoming)  # drawn, packed and corrupted ahead, in a thread
         timer.fetched()
-        result = job.step(batches)  # forward and backward passes, allreduce, unscaling, clipping and update
+        # Weighing by the counts of all ranks, forward and backward passes, allreduce, unscaling, clipping and update.
+        result = job.within_memory(lambda: job.trainer.step(job.weigh(job.recut(batches))))
         row: dict[str, Any] = {
             "step": job.trainer.steps,
             "phase": job.phase.index + 1,

@@ -43,10 +43,8 @@ class Runner:
         """Makes the micro-batches smaller, if they can be."""
         if (self.micro_batch_size or self.tokens) == 1:
             return False
-        self.tokens, self.micro_batch_size = (
-            max(1, self.tokens // 2),
-            self.micro_batch_size and self.micro_batch_size // 2,
-        )
+        self.tokens = max(1, self.tokens // 2)
+        self.micro_batch_size = self.micro_batch_size and self.micro_batch_size // 2
         return True
 
     def gather(self, parts: Iterable[tuple[Ints, Tensor]], shape: tuple[int, int]) -> Tensor:

@@ -22,16 +22,13 @@ class Shortage:
     def __init__(self) -> None:
         self.message: str | None = None  # not the error, whose traceback would keep the activations
 
-    def attempt(self, work: Callable[[], T]) -> T | None:
-        """None if `work`, or any before it, has run out of memory."""
-        if self.message:
-            return None
+    def attempt(self, work: Callable[[], object]) -> None:
         try:
-            return work()
+            work()
+            return
         except torch.OutOfMemoryError as error:
             self.message = str(error)
         _release_memory()  # NCCL allocates outside torch's cache
-        return None
 
     def raise_on_all(self, group: Group) -> None:
         """Collective. Does nothing if no rank ran out."""

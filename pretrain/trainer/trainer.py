@@ -147,17 +147,13 @@ class Trainer:
         out of GPU memory on any rank, all raise `torch.OutOfMemoryError`, and the step can be taken again.
         """
         for number, batch in enumerate(micro_batches, 1):
-            scale = self._begin_micro_batch(number == len(micro_batches), loss_scale)
-            self._shortage.attempt(partial(self._backward, batch, scale))
+            accumulate = partial(self.accumulate, last=number == len(micro_batches), loss_scale=loss_scale)
+            self._shortage.attempt(partial(accumulate, None if self._shortage.message else batch))
             self.after_micro_batch()
         return self.update(learning_rate=learning_rate)
 
     def accumulate(self, batch: Any, *, last: bool = False, loss_scale: float | None = None) -> None:
         """Add one micro-batch's gradient. With `last`, its backward pass overlaps the allreduce."""
-        self._backward(batch, self._begin_micro_batch(last, loss_scale))
-
-    def _begin_micro_batch(self, last: bool, loss_scale: float | None) -> float:
-        """Returns the scale of its backward pass."""
         scale = self.loss_scaler.loss_scale if loss_scale is None else float(loss_scale)
         if not 0 < scale < math.inf:
             raise ValueError(f"the loss scale must be positive, not {scale}")
@@ -174,12 +170,9 @@ class Trainer:
         self._reducing = last or self._reduce_every_micro_batch
         if self._reducing:
             self._reducer.begin()
-        return scale * self._reducer.wire_divisor
-
-    def _backward(self, batch: Any, scale: float) -> None:
         if batch is not None:
             with self._seeded():
-                self._losses += self.engine.backward(batch, scale)
+                self._losses += self.engine.backward(batch, scale * self._reducer.wire_divisor)
             self._filled += 1
         self._micro_batches += 1
 

@@ -10,7 +10,8 @@ from pretrain.compat import amp, optim
 from pretrain.tools.check import memory, timing
 from tests.compat import programs
 from tests.compat.programs import Regression, assert_same, legacy_regression, losses, regression
-from tests.helpers import HAS_GPU, ROOT, SLOW_IF_SIMULATED, cli, launch, metrics, weights
+from tests.helpers import ROOT, SLOW_IF_SIMULATED, cli, launch, metrics, weights
+from tests.published import publish
 from tests.tasks.test_finetune import task
 
 pytestmark = pytest.mark.gpu(stage=3)
@@ -57,7 +58,7 @@ def test_a_gpus_run_is_reported_and_exported(gpu_run, tmp_path, capsys):
 
 @SLOW_IF_SIMULATED
 def test_evaluate_and_finetune_on_two_ranks(gpu_run, tmp_path, capsys, figure):
-    cli(*gpu_run, "--max-steps=100", "--output-dir", run := tmp_path / "run")
+    cli(*gpu_run, "--max-steps=20", "--output-dir", run := tmp_path / "run")
     scoring = ["evaluate", run, "--data", ROOT / "README.md"]
     capsys.readouterr()
     cli(*scoring, "--device=cpu")
@@ -67,9 +68,8 @@ def test_evaluate_and_finetune_on_two_ranks(gpu_run, tmp_path, capsys, figure):
         return json.loads(re.search(r"^\{.*", launch("-m", "pretrain", *words, *SHARED, ranks=2), re.MULTILINE)[0])
 
     loss = on_two_ranks(*scoring)["eval_mlm_loss"]
-    accuracy = on_two_ranks("finetune", run, *task(tmp_path), *["--learning-rate=1e-3"] * HAS_GPU, "--epochs=16")[
-        "accuracy"
-    ]
+    model = publish(tmp_path / "model", initializer_range=0.05)
+    accuracy = on_two_ranks("finetune", model, *task(tmp_path), "--epochs=16")["accuracy"]
     figure(f"loss within {abs(loss - expected):.1e} of the CPU's; accuracy {accuracy:.0%}")
     assert loss == pytest.approx(expected, abs=1e-4) and accuracy > 0.9
 

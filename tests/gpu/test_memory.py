@@ -48,13 +48,13 @@ def test_the_default_micro_batch_fits_and_is_not_timid(case, flags, simulated, s
     assert least < simulated.peak - lasting < room, f"{job.micro_batch_size} samples"
 
 
-def squeeze(gpu, monkeypatch, spare, method=(Trainer, "_begin_micro_batch")):
+def squeeze(gpu, monkeypatch, spare, method=(Trainer, "accumulate")):
     """From the first call of `method` on, only so many more bytes are free."""
     original = getattr(*method)
 
-    def squeezed(*arguments):
+    def squeezed(*arguments, **options):
         gpu.memory = min(gpu.memory, gpu.allocated + spare)
-        return original(*arguments)
+        return original(*arguments, **options)
 
     monkeypatch.setattr(*method, squeezed)
 

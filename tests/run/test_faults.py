@@ -190,7 +190,7 @@ def test_blame_falls_on_the_rank_that_the_others_wait_for():
 
 def test_drifted_weights_are_never_saved(small, flags, run, tmp_path):
     rig = Rig(tmp_path, ("step 12", 1, "drift"))
-    [line] = errors(rig.run(*flags, code=2))
+    [line] = errors(rig.run(*flags, "--no-zero", code=2))  # sharded ranks get the same weights anew in each step
     assert "at step 16" in line and "rank 1 on" in line and "drifted" in line
     assert checkpoints(run)[-1] == 10 and status(run)[0] == "failed"
     rig.run(*flags)

@@ -8,7 +8,7 @@ import torch
 from pretrain.cli.flags import parse
 from pretrain.config.settings import Settings
 from pretrain.parallel import Group
-from pretrain.parallel.reducer import sums_well_in
+from pretrain.parallel.reducer import Reducer, sums_well_in
 from pretrain.run.setup import build_job
 
 
@@ -41,9 +41,10 @@ def test_one_sequence_of_a_batch_of_32768_x_512_keeps_its_fp16_gradient(start):
 
 
 def test_the_wire_holds_the_gradient_at_the_plain_loss_scale_whatever_the_batch():
-    job, sent = job_of("--allreduce-16-bit", "--global-batch-size=2"), []
+    job, sent = job_of("--global-batch-size=2"), []
     job.trainer.buffers.transport.all_reduce = lambda tensor: (sent.append(tensor.clone()), lambda: None)[1]
     job.group.size = 2
+    job.trainer._reducer = Reducer(job.trainer.buffers, torch.float16)  # one rank has no wire
     found = gradient(job, job.data.batches(0, 2, 0, 1, 1), 30_000)
     norm = torch.cat([each.flatten() for each in found.values()]).norm().item()
     assert sent[0].dtype == torch.float16 and torch.cat(sent).float().norm().item() == pytest.approx(65536 * norm, 1e-4)
