@@ -43,6 +43,14 @@ def tokens_per_second(turns: Sequence[Turn]) -> float:
     return sum(sum(row["tokens"] for row in rows) / seconds for rows, seconds in turns)
 
 
+def in_lockstep(turns: Sequence[Sequence[Turn]]) -> float:
+    """The share of their speed that independent jobs would keep, if they only waited for each other after each step."""
+    pairs = [
+        (a["seconds"], b["seconds"]) for (first, _), (second, _) in turns for a, b in zip(first, second, strict=False)
+    ]
+    return sum(map(statistics.fmean, pairs)) / sum(map(max, pairs))
+
+
 def profile(turns: Sequence[Turn]) -> str:
     """The mean step, in milliseconds."""
     rows = [row for own, _ in turns for row in own]
@@ -77,6 +85,7 @@ def measure(model: str, options: argparse.Namespace, scratch: Path) -> None:
         f"{model}: two ranks do {statistics.fmean(shares):.1%} of two jobs, with a standard error of {error:.1%}; "
         f"{len(shares)} rounds from {min(shares):.1%} to {max(shares):.1%}"
     )
+    print(f"  waiting for each other after each step would leave the two jobs {in_lockstep(apart):.1%}")
     for name, turns in {"two ranks": together, "two jobs": apart}.items():
         speed = statistics.fmean(map(tokens_per_second, turns))
         print(f"  {name:10}{speed:8,.0f} tokens/s, {profile([each for turn in turns for each in turn])}", flush=True)
