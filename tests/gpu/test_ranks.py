@@ -11,11 +11,13 @@ import pytest
 import torch
 
 from tests.cluster.faults import errors
+from tests.gpu.simulated import VARIABLE
 from tests.helpers import HAS_GPU, ROOT, SLOW_IF_SIMULATED, SMALL_MODEL, any_gpu, cli, launch, metrics, weights
 from tests.run.test_resume import board
 
 pytestmark = pytest.mark.gpu(stage=1)
-GPUS = max(1, torch.cuda.device_count())
+GPUS = torch.cuda.device_count() if HAS_GPU else 2
+LAUNCH = {"cwd": ROOT, "env": {} if HAS_GPU else {VARIABLE: str(GPUS)}}
 STEPS, STOP = 16, 7
 BATCH, LENGTH = (256, 128) if HAS_GPU else (32, 16)
 RUN = f"--device=cuda --share-gpus --deterministic --global-batch-size={BATCH} --max-seq-length={LENGTH}".split()
@@ -71,7 +73,7 @@ def launched(request):
     (path := Path(scratch().name, f"{ranks}.json")).write_text(json.dumps(jobs))
     with any_gpu():
         alone("fp16"), alone("bf16")  # they compile the kernels for all
-        print(launch("-m", "tests.gpu.ranks_program", path, ranks=ranks, cwd=ROOT))
+        print(launch("-m", "tests.gpu.ranks_program", path, ranks=ranks, **LAUNCH))
     return ranks, json.loads(path.with_suffix(".seen").read_text())
 
 
@@ -112,7 +114,7 @@ def test_an_overflow_on_one_rank_skips_on_all(launched, setup):
 def test_a_stopped_run_resumes_to_the_same_bits(launched, setup):
     ranks, _ = launched
     output = launch(
-        "-m", "tests.gpu.ranks_program", "--", *flags(ranks, f"broken {setup}", *RESUMED[setup]), ranks=ranks, cwd=ROOT
+        "-m", "tests.gpu.ranks_program", "--", *flags(ranks, f"broken {setup}", *RESUMED[setup]), ranks=ranks, **LAUNCH
     )
     assert f"Resuming from step {STOP}" in output and "over nccl" in output and "fused GPU kernels" in output
     assert ("for checking correctness, not for speed" in output) == (ranks > GPUS)

@@ -32,7 +32,7 @@ def captured(work):
         (lambda x: torch.ones(3)[x.long()], "same device"),
         (lambda x: x.numpy(), "can't convert"),
         (lambda x: x.normal_(generator=torch.Generator()), "Expected a 'cuda' device type"),
-        (lambda x: x.to("cuda:1"), "has taken cuda:0"),
+        (lambda x: (torch.cuda.set_device(0), x.to("cuda:1")), "has taken cuda:0"),
         (lambda x: x[None].half() @ x[:, None], "different types"),
         (lambda x: captured(x.sum().item), "error during capture"),
     ],

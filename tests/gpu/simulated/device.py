@@ -63,7 +63,7 @@ class _Thread(threading.local):
 
 class Gpu:
     def __init__(self, count):
-        self.count, self.index = count, 0
+        self.count, self.index, self.is_taken = count, 0, False
         self.memory, self.capability = 80 << 30, (9, 0)
         self.allocated = self.peak = 0
         self.waits = collections.Counter()  # by the product's line
@@ -76,10 +76,13 @@ class Gpu:
     def device(self):
         return torch.device("cuda", self.index)
 
+    def take(self, device):
+        self.index, self.is_taken = getattr(device, "index", device), True
+
     def names_it(self, device):
         """Whether `device` is this GPU rather than the host."""
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-        if device.type == "cuda" and device.index not in (None, self.index):
+        if device.type == "cuda" and self.is_taken and device.index not in (None, self.index):
             raise RuntimeError(f"this process has taken cuda:{self.index}, but uses {device}")
         return device.type == "cuda"
 

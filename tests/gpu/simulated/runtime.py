@@ -103,7 +103,7 @@ def _cuda(gpu):
         "_initialized": True,
         "device_count": lambda: len(visible()),
         "current_device": lambda: gpu.index,
-        "set_device": lambda device: setattr(gpu, "index", getattr(device, "index", device)),
+        "set_device": gpu.take,
         "device": on_device,
         "get_device_properties": properties,
         "get_device_name": lambda device=None: properties(device).name,
