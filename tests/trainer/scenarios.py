@@ -12,6 +12,7 @@ from pretrain.model.families.bert.model import Bert
 from pretrain.model.init.weight_init import init_as_published
 from pretrain.parallel import Group, buffers, connect
 from pretrain.parallel.backends import mpi_transport
+from pretrain.tools.check.ranks import wrong_collectives
 from tests.helpers import SMALL_MODEL, masked_lm_engine, random_batch, weigh
 
 WORDS = 90
@@ -116,5 +117,8 @@ if __name__ == "__main__":
     ranks_only_split_the_work(group, optim.Adam(1e-3, epsilon=1e-3), 2e-3, "fp16", allreduce_16_bit=True, zero=True)
     ranks_only_split_the_work(group, optim.Adam(1e-3, epsilon=1e-3), 2e-2, "bf16", allreduce_16_bit=True)
     buckets_leave_during_the_backward_pass(bert_trainer(group, "fp32"))
+    group.crowded, mpi_transport._PIECE = False, 100  # pairwise trades, also where the ranks outnumber the cores
+    cpu = torch.device("cpu")
+    assert not wrong_collectives(group.transport(cpu), group, cpu)
     group.on_root(lambda: print("all scenarios passed"))
     group.close()

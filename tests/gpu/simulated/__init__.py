@@ -20,7 +20,7 @@ from tests.gpu.simulated.operators import Operators
 VARIABLE = "SIMULATED_GPUS"  # how many a node has. While it is set, the tests' launches get simulated devices too
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it is imported
 
 
 @contextlib.contextmanager
