@@ -99,6 +99,7 @@ if __name__ == "__main__":
     group, names = connect(), optim.hidden_matrices(scenarios.bert_trainer(Group()).model)
     for buffers.BUCKET_ELEMENTS in (2000, 1 << 20):  # parts that cut through matrices, and a rank with few of them
         for zero in (False, True):
-            scenarios.ranks_only_split_the_work(group, optim.Muon(3e-3, matrices=names, epsilon=1e-4), zero=zero)
+            # Newton-Schulz magnifies the rounding of a gradient's smallest singular values.
+            scenarios.ranks_only_split_the_work(group, optim.Muon(3e-3, matrices=names, epsilon=1e-4), 1e-3, zero=zero)
     group.on_root(lambda: print("the same"))
     group.close()
