@@ -14,7 +14,7 @@ from pretrain.parallel import Group
 
 # A CUDA graph keeps a micro-batch's memory for itself, and one that is not replayed must fit beside it.
 ROOM_FOR_GRAPHS = 2.5
-_FEWEST_TOKENS, _MOST_TOKENS = 2048, 65_536  # fewer leave a GPU idle, and more are no faster
+_FEWEST_TOKENS, _MOST_TOKENS = 2048, 65_536  # if even the fewest do not fit, the first step halves them
 _RUNTIME_BYTES = 1 << 30  # of CUDA, cuBLAS and NCCL
 _TRAINED_BYTES, _FROZEN_BYTES = 20, 6  # a parameter: its weight, gradient and moments, and their 16-bit copies
 _FROZEN_CHANNEL_BYTES = 160  # a token and channel, for the one layer of a frozen model that is at work

@@ -36,3 +36,8 @@ def require_room(config: ModelConfig, group: Group, copies: float, more_on_root:
     what = "the weights and the optimizer" if max(copies, more_on_root) > 1 else "the weights"
     parameters = group.on_root(count)
     group.each(compare)
+
+
+def copies_in_training(zero: bool | None, ranks: int) -> float:
+    """Of the weights, on each CPU rank at least: themselves, the gradient, and two moments unless those are sharded."""
+    return 2 + 2 / (1 if zero is False else ranks)

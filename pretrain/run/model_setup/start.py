@@ -18,7 +18,7 @@ from pretrain.model import Encoder, ModelConfig, Ops, build_model, parse_config
 from pretrain.model.families.table import PRESETS
 from pretrain.model.io import pretrained, sentence_transformers
 from pretrain.model.io.huggingface import read_stock_config
-from pretrain.model.size import require_room
+from pretrain.model.size import copies_in_training, require_room
 from pretrain.parallel import Group
 from pretrain.run.checkpoints.checkpoint import Checkpoint
 from pretrain.run.checkpoints.locate import Source, find_source
@@ -178,7 +178,5 @@ def _is_gone(name: str | None, stored: str | None) -> bool:
 
 def _require_room(config: ModelConfig, settings: Settings, group: Group) -> None:
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
-    on_each = (
-        1 if on_gpu else 2 + 2 / (1 if settings.zero is False else group.size)
-    )  # weights, gradient and two moments
+    on_each = 1 if on_gpu else copies_in_training(settings.zero, group.size)
     require_room(config, group, copies=on_each, more_on_root=3)  # rank 0 copies them to save them

@@ -16,6 +16,7 @@ import torch
 from pretrain.config.settings import Settings
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig, build_model
+from pretrain.model.size import copies_in_training
 from pretrain.parallel import Group
 from pretrain.parallel.memory_limits import node_limit
 from pretrain.run.job import Job
@@ -79,7 +80,7 @@ def require_room_for_weights(settings: Settings, group: Group, config: ModelConf
             return sum(parameter.numel() for parameter in build_model(sized).parameters())
 
     def compare() -> None:
-        copies = 2 + 2 / (1 if settings.zero is False else group.size)  # weights, gradient and two moments
+        copies = copies_in_training(settings.zero, group.size)
         on_gpu = settings.device != "cpu" and torch.cuda.is_available()
         need = 4 * parameters * (group.local_size * (1 if on_gpu else copies) + 3 * (group.rank == 0))
         limit, set_by = node_limit(0)
