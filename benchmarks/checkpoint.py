@@ -13,8 +13,8 @@ from pretrain.config.settings import Settings
 from pretrain.model import build_model, named_config
 from pretrain.parallel import Group, connect
 from pretrain.run.checkpoints.async_save import CheckpointWriter
-from pretrain.run.folder import RunFolder
 from pretrain.run.setup import build_job
+from pretrain.store.run_folder import RunFolder
 
 
 def optimizer_memory(group: Group) -> None:

@@ -8,6 +8,10 @@ from typing import Any
 
 from pretrain.api.call import call, from_keywords, pass_on
 from pretrain.api.results import CompareResult, EvaluateResult, ExportResult, FinetuneResult, PrepareResult, TrainResult
+from pretrain.commands.evaluate import evaluate as evaluate_model
+from pretrain.commands.export.export import export as export_model
+from pretrain.commands.report.review import review
+from pretrain.commands.report.words import verdict
 from pretrain.config.commands import (
     CompareSettings,
     EvaluateSettings,
@@ -20,17 +24,13 @@ from pretrain.data.corpus.prepare import prepare as prepare_corpus
 from pretrain.data.corpus.storage import Corpus
 from pretrain.data.summary import describe
 from pretrain.errors import UserError
-from pretrain.run.checkpoints.locate import agree_on_source
-from pretrain.run.folder import RunFolder
 from pretrain.run.metric_rows import eval_accuracy, eval_loss
 from pretrain.run.supervision.signals import Signals
 from pretrain.run.train import train as train_run
+from pretrain.store.locate import agree_on_source
+from pretrain.store.run_folder import RunFolder
 from pretrain.tasks.compare.compare import compare as compare_models
 from pretrain.tasks.finetune import finetune as finetune_model
-from pretrain.tools.evaluate import evaluate as evaluate_model
-from pretrain.tools.export.export import export as export_model
-from pretrain.tools.report.review import review
-from pretrain.tools.report.words import verdict
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,6 @@ class CheckSettings(Settings):
 
 def main(argv: list[str], group: Group) -> int:
     settings = parse(CheckSettings, argv, prog="check")
-    from pretrain.tools.check.rehearsal import check
+    from pretrain.commands.check.rehearsal import check
 
     return check(settings, group)

@@ -9,7 +9,7 @@ from pretrain.parallel import Group
 
 def main(argv: list[str], group: Group) -> int:
     settings = parse(CompareSettings, argv, prog="compare", positional="models")
-    from pretrain.run.checkpoints.locate import agree_on_source
+    from pretrain.store.locate import agree_on_source
     from pretrain.tasks.compare.compare import compare
 
     sources = [agree_on_source(name, settings.step, group).describe() for name in settings.models]

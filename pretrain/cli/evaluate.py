@@ -9,8 +9,8 @@ from pretrain.parallel import Group
 
 def main(argv: list[str], group: Group) -> int:
     settings = parse(EvaluateSettings, argv, prog="evaluate", positional="model")
-    from pretrain.run.checkpoints.locate import agree_on_source
-    from pretrain.tools.evaluate import evaluate
+    from pretrain.commands.evaluate import evaluate
+    from pretrain.store.locate import agree_on_source
 
     result = evaluate(agree_on_source(settings.model, settings.step, group), settings, group)
     group.on_root(lambda: print(json.dumps(result), flush=True))

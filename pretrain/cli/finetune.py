@@ -9,7 +9,7 @@ from pretrain.parallel import Group
 
 def main(argv: list[str], group: Group) -> int:
     settings = parse(FinetuneSettings, argv, prog="finetune", positional="model")
-    from pretrain.run.checkpoints.locate import agree_on_source
+    from pretrain.store.locate import agree_on_source
     from pretrain.tasks.finetune import finetune
 
     source = agree_on_source(settings.model, settings.step, group)

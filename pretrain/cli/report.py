@@ -6,13 +6,13 @@ from pydantic import Field
 
 from pretrain.cli.flags import parse
 from pretrain.cli.process import show
+from pretrain.commands.report.review import review
+from pretrain.commands.report.side_by_side import side_by_side
+from pretrain.commands.report.words import describe
 from pretrain.config.section import Section
 from pretrain.errors import UserError
 from pretrain.parallel import Group
-from pretrain.run.folder import RunFolder
-from pretrain.tools.report.review import review
-from pretrain.tools.report.side_by_side import side_by_side
-from pretrain.tools.report.words import describe
+from pretrain.store.run_folder import RunFolder
 
 
 class ReportSettings(Section):
@@ -39,8 +39,8 @@ def _report(folders: list[RunFolder], path: Path) -> None:
     show("\n".join(side_by_side(reviews) if reviews[1:] else describe(reviews[0])))
     if not any(each.steps for each in reviews):
         return
-    from pretrain.tools.report.overlay import overlay
-    from pretrain.tools.report.plot import draw
+    from pretrain.commands.report.overlay import overlay
+    from pretrain.commands.report.plot import draw
 
     try:
         if reviews[1:]:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from pretrain.errors import UserError
-from pretrain.files import sync
+from pretrain.store.files import sync
 
 Source = str | os.PathLike[str] | IO[bytes]
 

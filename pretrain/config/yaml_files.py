@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from pretrain.errors import UserError
-from pretrain.files import write_text
+from pretrain.store.files import write_text
 
 VERSION = 2
 _RECIPES = Path(__file__).parent / "recipes"

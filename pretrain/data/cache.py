@@ -16,8 +16,8 @@ from pretrain.data.arrays import file_digest
 from pretrain.data.read.folders import is_cache_entry
 from pretrain.data.read.streams import read_json_object
 from pretrain.errors import UserError
-from pretrain.files import default_cache_dir, publish_folder, write_json, write_text
 from pretrain.parallel import Group
+from pretrain.store.files import default_cache_dir, publish_folder, write_json, write_text
 
 log = logging.getLogger(__name__)
 

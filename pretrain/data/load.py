@@ -26,19 +26,19 @@ from pretrain.data.tokenize.choose import find_tokenizer
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.data.unused_settings import check_reading, check_sampling
 from pretrain.errors import UserError
-from pretrain.files import write_json
 from pretrain.parallel import Group
+from pretrain.store.files import write_json
 
 log = logging.getLogger(__name__)
 
 
 def load_data(settings: DataSettings, group: Group, leave_out: Sequence[Path] = ()) -> TrainingData:
     """Collective. Tokenizes and indexes whatever the cache does not hold yet. `leave_out` names output folders."""
-    listed = list_files(settings.data, group, settings.conventions, leave_out)
+    listed = list_files(settings.data, group, leave_out)
     if settings.data_weights and not all(listed):
         raise UserError(f"{settings.data[listed.index([])]} is empty, so it cannot have a share of the samples")
-    eval_files = list_files(settings.eval_data, group, settings.conventions, leave_out) if settings.eval_data else []
-    files, cache = merged(listed, settings.conventions), cache_folder(settings.cache_dir, group)
+    eval_files = list_files(settings.eval_data, group, leave_out) if settings.eval_data else []
+    files, cache = merged(listed), cache_folder(settings.cache_dir, group)
     group.on_root(lambda: check_reading(merged([files, *eval_files]), settings))
     group.on_root(lambda: check_sampling(files, settings))
     tokenizer = find_tokenizer(files, settings, cache, group)
@@ -56,7 +56,7 @@ def load_data(settings: DataSettings, group: Group, leave_out: Sequence[Path] = 
     corpora = [corpus for each in by_weight for corpus in each]
     if settings.data_weights and len(corpora) > len(listed):
         raise UserError("with --data-weights, give each prepared folder as a --data argument of its own")
-    check_fit("--data", corpora, tokenizer, strict=True, conventions=settings.conventions)
+    check_fit("--data", corpora, tokenizer, strict=True)
     if settings.whole_word_masking:
         group.on_root(lambda: check_whole_words(corpora, tokenizer))
     if settings.pairs:
@@ -202,8 +202,7 @@ def all_samples(corpus: Corpus, settings: DataSettings, tokenizer: Tokenizer, ca
 
 
 def _index_folder(cache: Path, settings: DataSettings, content: object) -> Path:
-    # A run of the first release finds its own indices again, and a new one gets some with checksums.
-    return cache / "indices" / digest([settings.conventions, content, settings.max_seq_length, settings.objective])
+    return cache / "indices" / digest([packing.VERSION, content, settings.max_seq_length, settings.objective])
 
 
 def _names(arguments: Sequence[str]) -> list[str]:

@@ -25,12 +25,10 @@ def check_reading(files: Sequence[File], settings: CorpusSettings) -> None:
     untold = [path for path in paths if named_format(path) is None]
     if markup := [path for path in untold if path.suffix.lower() in _MARKUP and settings.data_format is None]:
         log.warning("%d of the files, such as %s, are read as text with all their markup", len(markup), markup[0])
-    if settings.conventions == 1:
-        _warn_of_first_reading([path for path in paths if named_format(path, "text", 1) == "text"], settings)
     if not _given(settings, _READING):
         return
 
-    kinds = {named_format(path, settings.data_format, settings.conventions) for path in paths}
+    kinds = {named_format(path, settings.data_format) for path in paths}
     if None in kinds:
         kinds |= (
             {peek_format(path, settings) for path in untold[:_PEEKED]} if len(untold) <= _PEEKED else {"text", "csv"}
@@ -58,18 +56,6 @@ def check_sampling(files: Sequence[File], settings: DataSettings) -> None:
         idle = ["mask_rate", "whole_word_masking", "short_sequence_share", "deduplicate", "keep_whitespace"]
         idle += ["eval_mask_rate"] * (not settings.eval_data)
         _warn(settings, idle, "HDF5 shards are already cut and masked")
-
-
-def _warn_of_first_reading(paths: list[Path], settings: CorpusSettings) -> None:
-    for path in paths[:_PEEKED]:
-        try:
-            kind = named_format(path, settings.data_format) or peek_format(path, settings)
-            instead = "" if kind == "text" else f"would read it as {kind}"
-        except UserError as error:
-            instead = f"would be refused, since {error}"
-        if instead:
-            log.warning("This run keeps the first release's reading of %s as plain text; a new run %s", path, instead)
-            return
 
 
 def _given(settings: CorpusSettings, names: Sequence[str]) -> list[str]:

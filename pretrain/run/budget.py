@@ -6,10 +6,10 @@ from functools import partial
 
 from pretrain.config.settings import Plan
 from pretrain.errors import UserError
+from pretrain.plan.resolve import first_lengths, with_lengths
+from pretrain.plan.timeline import Phase
 from pretrain.run.job import Job, Pacer
 from pretrain.run.pair_scores import pair_tokens
-from pretrain.run.plan.resolve import first_lengths, with_lengths
-from pretrain.run.plan.timeline import Phase
 from pretrain.run.state import BudgetUse
 from pretrain.trainer.out_of_memory import Shortage
 

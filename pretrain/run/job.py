@@ -13,9 +13,9 @@ from pretrain.model import Encoder
 from pretrain.objectives import Objective
 from pretrain.objectives.objective import Weighted
 from pretrain.parallel import Group
-from pretrain.run.plan.micro_batches import micro_batch_count
-from pretrain.run.plan.phase_data import Blend, mixtures
-from pretrain.run.plan.timeline import Phase, Timeline
+from pretrain.plan.phase_data import Blend, mixtures
+from pretrain.plan.timeline import Phase, Timeline
+from pretrain.run.micro_batches import micro_batch_count
 from pretrain.run.state import RunState
 from pretrain.run.trainer_setup import optimizer_of
 from pretrain.tasks.read.minimal_pairs import Pairs

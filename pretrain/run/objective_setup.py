@@ -26,7 +26,7 @@ from pretrain.objectives.objective import Setup
 from pretrain.objectives.sampled_softmax import Candidates, SampledMaskedLM
 from pretrain.objectives.teacher import Distillation, Teacher
 from pretrain.parallel import Group
-from pretrain.run.checkpoints.locate import find_source
+from pretrain.store.locate import find_source
 from pretrain.ticker import Ticker
 from pretrain.trainer import Trainer
 from pretrain.trainer.precision import DTYPES

@@ -4,10 +4,10 @@ import logging
 import os
 import shutil
 
-from pretrain.files import sync
 from pretrain.run.checkpoints import retention
-from pretrain.run.folder import RunFolder
 from pretrain.run.logging.sinks import end_of_rows
+from pretrain.store.files import sync
+from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

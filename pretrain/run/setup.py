@@ -24,20 +24,20 @@ from pretrain.objectives.objective import Setup
 from pretrain.objectives.teacher import Teacher
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
+from pretrain.plan.phase_data import Blend, load_phases
+from pretrain.plan.resolve import first_lengths, make_plan
+from pretrain.plan.timeline import Timeline
+from pretrain.plan.warnings import warn_of_idle_settings
 from pretrain.run.budget import Budget
 from pretrain.run.checkpoints import resume
 from pretrain.run.checkpoints.checkpoint import Checkpoint
-from pretrain.run.checkpoints.locate import find_source
 from pretrain.run.job import Job
+from pretrain.run.micro_batches import micro_batch_limit
 from pretrain.run.model_setup import choose_start
 from pretrain.run.objective_setup import TeacherSource, build_objective, objective_of
-from pretrain.run.plan.micro_batches import micro_batch_limit
-from pretrain.run.plan.phase_data import Blend, load_phases
-from pretrain.run.plan.resolve import first_lengths, make_plan
-from pretrain.run.plan.timeline import Timeline
-from pretrain.run.plan.warnings import warn_of_idle_settings
 from pretrain.run.state import CorpusSize, Identity, RunState
 from pretrain.run.trainer_setup import trainer_of
+from pretrain.store.locate import find_source
 from pretrain.tasks.read.minimal_pairs import Pairs, read_pairs
 from pretrain.trainer.precision import DTYPES
 

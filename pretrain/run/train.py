@@ -11,23 +11,23 @@ from safetensors import SafetensorError
 from pretrain.config.settings import Settings
 from pretrain.config.yaml_files import write_config
 from pretrain.errors import DivergedError, UserError
-from pretrain.files import publish_folder, write_json
 from pretrain.model.io.huggingface import save_stock, save_tokenizer
 from pretrain.parallel import Group
 from pretrain.run.checkpoints import resume, retention
 from pretrain.run.checkpoints.async_save import CheckpointWriter
 from pretrain.run.checkpoints.checkpoint import Checkpoint
-from pretrain.run.folder import RunFolder
 from pretrain.run.job import Job
 from pretrain.run.logging import console
 from pretrain.run.logging.run_logger import RunLogger
 from pretrain.run.loop import Ending, Loop
 from pretrain.run.set_aside import clear_the_way
 from pretrain.run.setup import build_job
-from pretrain.run.supervision.lock import Lock
 from pretrain.run.supervision.signals import INTERRUPTED, Signals
 from pretrain.run.supervision.watchdog import Watchdog, watch_start_up
 from pretrain.run.trackers.tracker import require_clients, tracking
+from pretrain.store.files import publish_folder, write_json
+from pretrain.store.lock import Lock
+from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

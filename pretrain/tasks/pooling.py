@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pretrain.errors import UserError
-from pretrain.files import write_json
 from pretrain.model.io.sentence_transformers import read_sentence_setup
+from pretrain.store.files import write_json
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from pretrain.config.settings import Settings
 from pretrain.config.yaml_files import read_config, recipes
 from pretrain.errors import UserError
 from pretrain.model import named_config
-from pretrain.run.plan.resolve import make_plan
-from pretrain.run.plan.timeline import Timeline
+from pretrain.plan.resolve import make_plan
+from pretrain.plan.timeline import Timeline
 from tests.helpers import ROOT, cli, metrics
 
 PUBLISHED = ["bert-phase1", "bert-phase2", "mosaic-base", "nvidia-large-phase1", "nvidia-large-phase2"]

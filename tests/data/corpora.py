@@ -60,7 +60,7 @@ def prose(documents, seed=0):
 def read(argument, **settings):
     """The documents of a --data argument."""
     texts, settings = [""], CorpusSettings(**settings)
-    for text, ends in read_fragments(find_files(str(argument), settings.conventions), settings):
+    for text, ends in read_fragments(find_files(str(argument)), settings):
         texts[-1] += text
         texts += [""] * ends
     return [text for text in texts if text]

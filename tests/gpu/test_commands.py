@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
+from pretrain.commands.check import memory, timing
 from pretrain.compat import amp, optim
-from pretrain.tools.check import memory, timing
 from tests.compat import programs
 from tests.compat.programs import Regression, assert_same, legacy_regression, losses, regression
 from tests.helpers import ROOT, SLOW_IF_SIMULATED, cli, launch, metrics, weights

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 import pretrain.run.job
+from pretrain.commands.report.review import review
+from pretrain.commands.report.words import describe
 from pretrain.errors import DivergedError, UserError
-from pretrain.run.folder import RunFolder
-from pretrain.tools.report.review import review
-from pretrain.tools.report.words import describe
+from pretrain.store.run_folder import RunFolder
 from tests.helpers import ROOT, cli, finish, hub_model, launch, metrics, python_command, shared, start
 
 SLOWED = """

@@ -8,14 +8,14 @@ import psutil
 import pytest
 
 from pretrain.errors import UserError
-from pretrain.run.supervision import lock
-from pretrain.run.supervision.lock import Lock
+from pretrain.store import lock
+from pretrain.store.lock import Lock
 from tests.cluster.faults import is_gone, wait_for
 from tests.helpers import finish, start
 
 HOLD = """
 import pathlib, sys, time
-from pretrain.run.supervision import lock
+from pretrain.store import lock
 lock.BEAT_SECONDS, lock.DEAD_SECONDS = 0.05, 0.5
 if sys.argv[2] == "elsewhere":
     lock._pid_space = lambda: "another node"

@@ -13,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain.cli.flags import parse
+from pretrain.commands.check import memory, timing
 from pretrain.config.settings import Plan, Settings
 from pretrain.data.sampling.mixture import Mixture
 from pretrain.errors import UserError
 from pretrain.parallel import Group
+from pretrain.plan.timeline import Timeline
 from pretrain.run import budget, loop
-from pretrain.run.plan.timeline import Timeline
 from pretrain.run.setup import build_job
-from pretrain.tools.check import memory, timing
 from tests.helpers import SMALL_MODEL, cli, launch, metrics, weights
 
 RESULTS = ("step", "phase", "loss", "learning_rate", "loss_scale", "tokens", "total_tokens", "eval_mlm_loss")

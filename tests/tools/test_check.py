@@ -12,6 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.commands.check import memory, ranks, timing
+from pretrain.commands.check.schedule import Schedule
 from pretrain.config.settings import Settings
 from pretrain.engines.autograd import AutogradEngine
 from pretrain.errors import UserError
@@ -19,9 +21,7 @@ from pretrain.parallel import Group
 from pretrain.parallel import memory_limits as limits
 from pretrain.parallel.transport import Transport
 from pretrain.run.setup import build_job
-from pretrain.run.supervision.lock import Lock
-from pretrain.tools.check import memory, ranks, timing
-from pretrain.tools.check.schedule import Schedule
+from pretrain.store.lock import Lock
 from tests.helpers import ROOT, SMALL_MODEL, cli, finish, hub_model, launch, start
 
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}

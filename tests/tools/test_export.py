@@ -13,9 +13,9 @@ import yaml
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file
 
+from pretrain.commands.export import export
 from pretrain.errors import UserError
 from pretrain.model.io.output_folder import new_folder
-from pretrain.tools.export import export
 from tests.helpers import cli, hub_model, metrics, weights
 from tests.published import BASES, FAMILIES, TEXT, publish
 

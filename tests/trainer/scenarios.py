@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from pretrain import Trainer, optim
+from pretrain.commands.check.ranks import wrong_collectives
 from pretrain.model import Ops
 from pretrain.model.families.bert.config import BertConfig
 from pretrain.model.families.bert.model import Bert
 from pretrain.model.init.weight_init import init_as_published
 from pretrain.parallel import Group, buffers, connect
 from pretrain.parallel.backends import mpi_transport
-from pretrain.tools.check.ranks import wrong_collectives
 from tests.helpers import SMALL_MODEL, masked_lm_engine, random_batch, weigh
 
 WORDS = 90

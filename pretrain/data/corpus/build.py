@@ -33,8 +33,8 @@ from pretrain.data.tokenize.encode import encode
 from pretrain.data.tokenize.parity import check_ids
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.errors import UserError
-from pretrain.files import sync
 from pretrain.parallel import Group
+from pretrain.store.files import sync
 
 log = logging.getLogger(__name__)
 

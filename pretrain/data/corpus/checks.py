@@ -26,7 +26,7 @@ def lost_share(corpus: Corpus) -> float | None:
     return min(facts["unknown_characters"] / max(facts["characters"], 1), 1) if "characters" in facts else None
 
 
-def check_fit(name: str, corpora: Sequence[Corpus], tokenizer: Tokenizer, strict: bool, conventions: int = 2) -> None:
+def check_fit(name: str, corpora: Sequence[Corpus], tokenizer: Tokenizer, strict: bool) -> None:
     """Warn of much unknown text. With `strict`, refuse a corpus that is mostly unknown.
 
     One unknown token may stand for a whole protein, so characters tell more than tokens.
@@ -38,7 +38,7 @@ def check_fit(name: str, corpora: Sequence[Corpus], tokenizer: Tokenizer, strict
         f"{shares} of {name} are unknown to the tokenizer: use a --tokenizer made for this text, or train one with a "
         "large enough --vocab-size, or with --tokenizer-type bpe or characters, which take words of any length"
     )
-    if strict and (tokens > 0.5 or (characters > 0.5 and conventions > 1)):
+    if strict and max(tokens, characters) > 0.5:
         raise UserError(message)
     if max(tokens, characters) > 0.02:
         log.warning("%s", message)

@@ -42,7 +42,7 @@ def _open(folder: Path, settings: CorpusSettings, tokenizer: Tokenizer) -> Corpu
     # The stored fingerprint saves loading the tokenizer, but another release of `tokenizers` may give another.
     if tokenizer.fingerprint != manifest["tokenizer"]:
         check_tokenizer_files(folder)
-        if load_tokenizer(folder / "tokenizer", conventions=settings.conventions).fingerprint != tokenizer.fingerprint:
+        if load_tokenizer(folder / "tokenizer").fingerprint != tokenizer.fingerprint:
             raise UserError(
                 f"{folder} was prepared with another tokenizer than this run's: "
                 "prepare it again with the --tokenizer of the model or of the other data"

@@ -10,15 +10,15 @@ from pretrain.data.cache import cache_folder
 from pretrain.data.checksums import check_if_small
 from pretrain.data.corpus.build import build_corpus, corpus_key
 from pretrain.data.corpus.storage import Corpus, check_tokenizer_files
-from pretrain.data.read.find_files import File, find_files, list_files, merged
+from pretrain.data.read.find_files import File, list_files, merged
 from pretrain.data.read.folders import CACHE_ENTRY, MANIFEST, UNFINISHED, is_corpus
 from pretrain.data.tokenize.choose import find_tokenizer
 from pretrain.data.tokenize.loading import load_tokenizer
 from pretrain.data.tokenize.train_vocabulary import type_to_train
 from pretrain.data.unused_settings import check_reading
 from pretrain.errors import UserError
-from pretrain.files import sync
 from pretrain.parallel import Group
+from pretrain.store.files import sync
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _LOGS = (".log", ".out", ".err")
 
 def prepare(settings: CorpusSettings, folder: Path, group: Group) -> None:
     """Collective. Resumes an earlier attempt, and never replaces a finished corpus, which a run may be using."""
-    files = merged(list_files(settings.data, group, settings.conventions, [folder]), settings.conventions)
+    files = merged(list_files(settings.data, group, [folder]))
     if ready := [file for file in files if file.is_prepared or file.is_shard]:
         raise UserError(f"{ready[0].path} is already tokenized: give it to training as --data")
     group.on_root(lambda: check_reading(files, settings))
@@ -53,11 +53,7 @@ def _is_done(files: list[File], settings: CorpusSettings, folder: Path) -> bool:
         corpus = Corpus(folder)
         check_if_small([corpus.arrays])
         check_tokenizer_files(folder)
-        if corpus.manifest["version"] == 1:  # a command that the first release has finished stays finished
-            settings = settings.model_copy(update={"conventions": 1})
-            files = merged([find_files(each, 1, [folder]) for each in settings.data] or [files], 1)
-            check_reading(files, settings)
-        tokenizer = load_tokenizer(settings.tokenizer or folder, settings.cased, settings.conventions)
+        tokenizer = load_tokenizer(settings.tokenizer or folder, settings.cased)
         is_same_type = settings.tokenizer or type_to_train(files, settings) == tokenizer.model_type
         if corpus.manifest["inputs"] != corpus_key(files, settings, tokenizer) or not is_same_type:
             raise UserError(

@@ -22,7 +22,7 @@ from pretrain.data.cache import contents, damaged, read_record
 from pretrain.data.checksums import Checked, StoredArrays, write_checksums
 from pretrain.data.read.folders import FORMAT, MANIFEST
 from pretrain.data.tokenize.tokenizer import Tokenizer
-from pretrain.files import write_json
+from pretrain.store.files import write_json
 
 VERSION = 2
 BLOCK = 1 << 18  # documents handled at a time

@@ -34,16 +34,14 @@ def column_keys(path: Path, names: Iterable[str], wanted: Sequence[str]) -> list
     return keys
 
 
-def delimited_rows(
-    path: Path, wanted: list[str], encoding: str, no_header: bool, exact: bool, conventions: int
-) -> Iterator[Row]:
+def delimited_rows(path: Path, wanted: list[str], encoding: str, no_header: bool, exact: bool) -> Iterator[Row]:
     """With `exact`, a cell keeps the spaces that it begins with, and its own line ends."""
     csv.field_size_limit(LARGEST)
     with open_text(path, encoding, exact=exact) as file:
         head = list(islice(file, HEAD_ROWS))
         skipped, separator, width = _find_rows(head) if no_header else (*_find_header(head, wanted), 0)
         if not no_header:
-            _check_header(path, head, skipped, separator, wanted, conventions)
+            _check_header(path, head, skipped, separator, wanted)
         quoted = separator != "\t" or _is_quoted(path, encoding, skipped)
         reader = _reader(chain(head[skipped:], file), separator, quoted, exact=exact)
         line = skipped + 1
@@ -66,9 +64,7 @@ def delimited_rows(
             raise UserError(f"{path}, line {line}: {error}; {advice}") from None
 
 
-def _check_header(
-    path: Path, head: list[str], skipped: int, separator: str, wanted: list[str], conventions: int
-) -> None:
+def _check_header(path: Path, head: list[str], skipped: int, separator: str, wanted: list[str]) -> None:
     """A column's number, given as its name, may happen to be a label, and would make that label's row the header."""
     header, *rows = list(_reader(head[skipped:], separator, True, strict=False)) or [[""]]
     names, above = [column_key(cell) for cell in header], sum(bool(line.strip()) for line in head[:skipped])
@@ -77,11 +73,7 @@ def _check_header(
     if numbers and not is_from_pandas:
         place = names.index(numbers[0])
         if above or any(" " in name for name in names) or any(row[place : place + 1] == numbers[:1] for row in rows):
-            if conventions > 1:
-                raise UserError(f"{path} has no column named {numbers[0]!r}: {NO_HEADER}")
-            log.warning(
-                "%s, line %d is taken for the header, as this run began: a new run needs --no-header", path, skipped + 1
-            )
+            raise UserError(f"{path} has no column named {numbers[0]!r}: {NO_HEADER}")
     if above > _LONGEST_TITLE:
         log.warning("Leaving out the first %d lines of %s, which stand above its header", skipped, path)
 

@@ -30,12 +30,14 @@ _EXACT_BREAKS = _BREAKS | {
 _UP_TO_SPACE, _UP_TO_WHITESPACE = re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL)
 _UP_TO_PUNCTUATION = re.compile(r".*[。、，！？；.,;!?]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Raise it when the same files and settings would give other documents. It is in the names of cached corpora.
+READERS = 2
 
 
 def reading_key(files: Sequence[File], settings: CorpusSettings) -> str:
     """Changes when the text that these files give may have changed."""
     key = [
-        settings.conventions,
+        READERS,
         _CHUNK,
         files,
         settings.text_column.casefold(),
@@ -57,7 +59,7 @@ def read_fragments(files: Iterable[File], settings: CorpusSettings) -> Iterator[
             yield from cut((text, True) for text in _built_in_documents())
             continue
         path = Path(file.path)
-        kind = named_format(path, settings.data_format, settings.conventions)
+        kind = named_format(path, settings.data_format)
         if kind in (None, "text"):
             with open_text(path, settings.encoding, exact=settings.keep_whitespace) as text:
                 head = text.read(BLOCK)
@@ -160,7 +162,7 @@ def _plain_text(path: Path, blocks: Iterable[str], settings: CorpusSettings) -> 
 
 
 def _rows(path: Path, kind: str | None, settings: CorpusSettings) -> Iterator[Fragment]:
-    options = {name: getattr(settings, name) for name in ("no_header", "keep_whitespace", "conventions")}
+    options = {name: getattr(settings, name) for name in ("no_header", "keep_whitespace")}
     rows = read_table(path, [settings.text_column], settings.encoding, "--text-column", data_format=kind, **options)
     for number, row in enumerate(rows, 1):
         (value,) = row.values()

@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pretrain.data.read import first_release
 from pretrain.data.read.folders import MANIFEST, Listing
 from pretrain.data.read.streams import first_line, read_json_object
 from pretrain.errors import UserError
@@ -39,9 +38,7 @@ class File(NamedTuple):
         return self.stamp == "prepared"
 
 
-def list_files(
-    arguments: Sequence[str], group: Group, conventions: int = 2, leave_out: Sequence[Path] = ()
-) -> list[list[File]]:
+def list_files(arguments: Sequence[str], group: Group, leave_out: Sequence[Path] = ()) -> list[list[File]]:
     """Collective. The inputs of each argument or, with none, the built-in text. `leave_out` names output folders.
 
     An argument that names an empty file, as a shell's glob may, has no inputs. If all do, they are refused.
@@ -55,15 +52,15 @@ def list_files(
             empty.clear()
         elif empty:
             log.warning("Leaving out %s, such as %s", counted(len(empty), "empty file"), min(empty))
-        return [[] if each in empty else find_files(each, conventions, leave_out) for each in arguments]
+        return [[] if each in empty else find_files(each, leave_out) for each in arguments]
 
     return [[File(*file) for file in files] for files in group.on_root(lambda: find() or [[built_in()]])]
 
 
-def merged(listed: Sequence[Sequence[File]], conventions: int = 2) -> list[File]:
+def merged(listed: Sequence[Sequence[File]]) -> list[File]:
     """All files in order; one that two arguments name is read once."""
     files = list(dict.fromkeys(file for files in listed for file in files))
-    return files if conventions == 1 or len(listed) == 1 else _once_each(files)
+    return files if len(listed) == 1 else _once_each(files)
 
 
 def built_in() -> File:
@@ -72,11 +69,9 @@ def built_in() -> File:
     return _describe(Path(topics.__file__))._replace(path=BUILT_IN)
 
 
-def find_files(argument: str, conventions: int = 2, leave_out: Sequence[Path] = ()) -> list[File]:
+def find_files(argument: str, leave_out: Sequence[Path] = ()) -> list[File]:
     """The inputs that a file, folder, glob or hub name stands for, in an order that no file system changes."""
     path = Path(argument).expanduser()
-    if conventions == 1 and argument and (paths := first_release.find_paths(path, leave_out)):
-        return _as_the_first_release(argument, paths, leave_out)
     listing = Listing(leave_out)
     if argument and path.exists():
         listing.add(path, named=True)
@@ -91,21 +86,6 @@ def find_files(argument: str, conventions: int = 2, leave_out: Sequence[Path] = 
     listing.paths = [each for each in listing.paths if not left_out or _describe(each) not in left_out]
     listing.left_out |= {Path(file.path): reason for file, reason in left_out.items()}
     listing.report(argument)
-    return _unless_empty(argument, files)
-
-
-def _as_the_first_release(argument: str, paths: list[Path], leave_out: Sequence[Path]) -> list[File]:
-    files = [_describe(each) for each in paths]
-    files = _training_shards(files) or files
-    try:
-        now = find_files(argument, leave_out=leave_out)
-        instead = "" if now == files else f"a new run would read {len(now)}"
-    except UserError as error:
-        instead = f"a new run would be refused, since {error}"
-    if instead:
-        log.warning(
-            "This run keeps the %d inputs that the first release found in %s; %s", len(files), argument, instead
-        )
     return _unless_empty(argument, files)
 
 

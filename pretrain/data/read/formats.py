@@ -28,10 +28,8 @@ _FIRST_CELL = re.compile(r'("[^"\n]*"|[^\s,;|"]+)[,;|](?! )')
 _COLUMN_NAME = re.compile(r"[\w:#./()-]*( [\w:#./()-]+){0,3}")
 
 
-def named_format(path: Path, data_format: str | None = None, conventions: int = 2) -> str | None:
-    """None if only the content can tell. The first release took for text whatever had no table's suffix."""
-    if conventions == 1:
-        return _TABLE_SUFFIXES.get(format_suffix(path), data_format or "text")
+def named_format(path: Path, data_format: str | None = None) -> str | None:
+    """None if only the content can tell."""
     return _SUFFIXES.get(format_suffix(path), data_format)
 
 

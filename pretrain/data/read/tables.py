@@ -31,7 +31,6 @@ def read_table(
     data_format: str | None = None,
     no_header: bool = False,
     keep_whitespace: bool = False,
-    conventions: int = 2,
 ) -> Iterator[Row]:
     """Stream a table's rows, keyed by `column_key`. A missing value is None, or "" in delimited text.
 
@@ -48,7 +47,7 @@ def read_table(
     elif kind in JSON:
         rows = _json_rows(path, wanted, encoding)
     else:
-        rows = delimited_rows(path, wanted, encoding, no_header, keep_whitespace, conventions)
+        rows = delimited_rows(path, wanted, encoding, no_header, keep_whitespace)
         advice += "" if no_header else f"; {NO_HEADER}"
     head: list[Row] = []
     for row in islice(rows, HEAD_ROWS):  # JSON rows may leave out an empty value

@@ -27,8 +27,8 @@ from pretrain.data.sampling.masking import Corrupt
 from pretrain.data.sampling.order import EvalSet, TrainingData
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.errors import UserError
-from pretrain.files import write_json
 from pretrain.parallel import Group
+from pretrain.store.files import write_json
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def open_shards(
     files: Sequence[File], settings: DataSettings, tokenizer: Tokenizer, cache: Path, group: Group
 ) -> ShardSamples:
     """Collective."""
-    folders = [cache / "shards" / digest([settings.conventions, file, tokenizer.fingerprint]) for file in files]
+    folders = [cache / "shards" / digest([VERSION, file, tokenizer.fingerprint]) for file in files]
 
     def check(folder: Path) -> None:
         arrays = _open(folder)[1]

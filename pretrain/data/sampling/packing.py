@@ -17,7 +17,7 @@ from pretrain.data.arrays import Ints, draw, offsets_of, ranges
 from pretrain.data.cache import read_record
 from pretrain.data.checksums import StoredArrays, write_checksums
 from pretrain.data.sampling.held_out_split import Spans
-from pretrain.files import write_json
+from pretrain.store.files import write_json
 
 VERSION = 2
 _LENGTH_BITS = 17

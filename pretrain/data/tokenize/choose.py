@@ -55,7 +55,7 @@ def find_tokenizer(files: Sequence[File], settings: CorpusSettings, cache: Path,
     def load() -> Tokenizer:
         if not folder.is_dir():
             raise UserError(f"{folder} is missing: all nodes must see the same data and --cache-dir")
-        return load_tokenizer(folder, conventions=settings.conventions)
+        return load_tokenizer(folder)
 
     tokenizer = group.build(load)
     if settings.tokenizer or any(file.is_prepared for file in files):
@@ -92,13 +92,13 @@ def _check_unsealed(folder: Path) -> None:
 
 def _copy_in_cache(name: str, settings: CorpusSettings, cache: Path) -> Path:
     """Later runs open the copy, and so need neither the hub nor `transformers`."""
-    load = functools.cache(lambda: load_tokenizer(name, settings.cased, settings.conventions))
+    load = functools.cache(lambda: load_tokenizer(name, settings.cased))
     key: list[object] = [name, settings.cased]
     if Path(name).expanduser().exists():
         source = locate(name)
         key[0] = source.digests()
-        if settings.conventions == 1 or (source.is_word_list and not source.stock_class):
+        if source.is_word_list and not source.stock_class:
             load()  # for its warnings
-    folder = cache / "tokenizers" / digest(key if settings.conventions == 1 else [*key, settings.conventions])
+    folder = cache / "tokenizers" / digest([*key, 2])
     build_once(folder, lambda into: load().save(into), _check_unsealed)
     return folder

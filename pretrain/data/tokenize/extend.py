@@ -23,8 +23,8 @@ from pretrain.data.tokenize.loading import load_tokenizer
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.data.tokenize.train_vocabulary import sample_text
 from pretrain.errors import UserError
-from pretrain.files import write_json
 from pretrain.parallel import Group
+from pretrain.store.files import write_json
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +40,11 @@ _MARGIN = 1e-3  # of a Unigram score
 
 def extend_tokenizer(base: Tokenizer, count: int, settings: DataSettings, group: Group) -> tuple[str, Pieces]:
     """Collective. The folder of `base` with up to `count` more words, the same ones every time for the same text."""
-    files = merged(list_files(settings.data, group, settings.conventions), settings.conventions)
+    files = merged(list_files(settings.data, group))
     if ready := [file for file in files if file.is_prepared or file.is_shard]:
         raise UserError(f"--extend-vocab needs the raw text, but {ready[0].path} is tokenized already")
     if settings.eval_data:  # its words would get rows that training never reaches
-        held_out = set(merged(list_files(settings.eval_data, group, settings.conventions)))
+        held_out = set(merged(list_files(settings.eval_data, group)))
         files = [file for file in files if file not in held_out] or files
     key = digest(["extended", VERSION, base.fingerprint, reading_key(files, settings), count])
     folder = cache_folder(settings.cache_dir, group) / "tokenizers" / key

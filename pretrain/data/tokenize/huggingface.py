@@ -20,7 +20,7 @@ from pretrain.data.read.streams import read_json_object
 from pretrain.data.tokenize.source import Source, locate
 from pretrain.data.tokenize.tokenizer import CONFIG, MOST_TOKENS, Template, Tokenizer
 from pretrain.errors import UserError
-from pretrain.files import write_json
+from pretrain.store.files import write_json
 
 PROBES = (
     "Dr. Müller's naïve CAFÉ sold 1,024 ``crêpes''—twice; isn't it ﬁne… ½ ™ Ａ？",

@@ -33,15 +33,13 @@ _NORMALIZER_OPTIONS = {
 }
 
 
-def load_tokenizer(name_or_path: str | Path, cased: bool = False, conventions: int = 2) -> Tokenizer:
+def load_tokenizer(name_or_path: str | Path, cased: bool = False) -> Tokenizer:
     """`cased` applies to a vocab.txt with no configuration; any other tokenizer knows its own case."""
     source = locate(name_or_path)
     if source.folder and (saved := PythonTokenizer.open_saved(source.folder)):
         return saved
-    if conventions == 1 and (source.is_word_list or source.path.name == "tokenizer.json"):
-        return _as_the_first_release(source, cased)
     if source.kind or not source.stock_class:
-        tokenizer = _read(source, cased, conventions)
+        tokenizer = _read(source, cased)
         if not source.stock_class or _is_as_stock_builds_it(source, tokenizer):
             return tokenizer
     stock = open_stock(source)
@@ -77,18 +75,6 @@ def byte_level(model: models.Model, add_prefix_space: bool = False) -> tokenizer
     return backend
 
 
-def _as_the_first_release(source: Source, cased: bool) -> Tokenizer:
-    """It took the vocabulary for all there is to a tokenizer, whatever class the configuration named."""
-    tokenizer = _read(source, cased, conventions=1)
-    if source.stock_class and not _is_as_stock_builds_it(source, tokenizer):
-        log.warning(
-            "This run keeps the first release's reading of --tokenizer %s, whose ids may differ from those of its "
-            "class (%s): a new run, without `conventions` 1, uses that class",
-            *(source.name, source.stock_class),
-        )
-    return tokenizer
-
-
 def _is_as_stock_builds_it(source: Source, tokenizer: Tokenizer) -> bool:
     """Whether nothing in the configuration makes stock `transformers` read the files in another way."""
     if "auto_map" in source.config or not source.added_tokens() <= tokenizer.vocabulary().keys():
@@ -103,9 +89,9 @@ def _is_as_stock_builds_it(source: Source, tokenizer: Tokenizer) -> bool:
     return source.kind == "xlm-roberta" and tokenizer.model_type == "unigram"
 
 
-def _read(source: Source, cased: bool, conventions: int) -> Tokenizer:
+def _read(source: Source, cased: bool) -> Tokenizer:
     if source.is_word_list:
-        backend = _read_words(source, cased, conventions)
+        backend = _read_words(source, cased)
     elif source.path.name == "vocab.json":
         backend = _read_merges(source)
     elif source.path.suffix == ".json" and source.path.name != CONFIG:
@@ -126,7 +112,7 @@ def _read(source: Source, cased: bool, conventions: int) -> Tokenizer:
     return Tokenizer(backend, _roles(source, backend.get_vocab()))
 
 
-def _read_words(source: Source, cased: bool, conventions: int) -> tokenizers.Tokenizer:
+def _read_words(source: Source, cased: bool) -> tokenizers.Tokenizer:
     path, config = source.path, source.config
     with open_text(path, "utf-8", advice="save it as UTF-8") as file:
         # Not splitlines(): it also breaks at U+2028, a token of BERT's Chinese vocabulary, and would shift all ids.
@@ -146,15 +132,13 @@ def _read_words(source: Source, cased: bool, conventions: int) -> tokenizers.Tok
     if lowercase and sum(word != word.lower() for word in text) > len(text) / 20:
         if "do_lower_case" in config:
             log.warning("%s has words with capitals, which its do_lower_case leaves unused", path)
-        elif conventions == 1:
-            log.warning("%s has words with capitals, which lower-cased text never uses: pass --cased", path)
         else:
             log.warning("%s has words with capitals and no do_lower_case, so it is read as with --cased", path)
             lowercase = False
     # Published uncased vocabularies were made without accents. One that has them was made with them.
     joined = " ".join(text)
     accented = normalizers.BertNormalizer(False, False, True, False).normalize_str(joined) != joined
-    is_configured = bool(config) or (conventions > 1 and bool(source.stock_class))
+    is_configured = bool(config or source.stock_class)
     words += [roles["pad_token"]] * (roles["pad_token"] not in ids)
     return word_piece(words, bool(lowercase), bool(lowercase) and (is_configured or not accented), roles)
 

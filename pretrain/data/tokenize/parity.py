@@ -41,12 +41,7 @@ def check_ids(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokeni
     )
     if is_known and sum(file.size for file in files) < _LARGE:
         return
-    try:
-        _compare_all(_sample(files, settings, tokenizer), source, settings, tokenizer)
-    except UserError as error:
-        if settings.conventions > 1:
-            raise
-        log.warning("%s", error)
+    _compare_all(_sample(files, settings, tokenizer), source, settings, tokenizer)
 
 
 def _compare_all(

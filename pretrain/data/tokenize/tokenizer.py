@@ -16,7 +16,7 @@ from tokenizers import models, normalizers, pre_tokenizers, processors
 
 from pretrain.data.arrays import Flags, Ints, digest, offsets_of
 from pretrain.errors import UserError
-from pretrain.files import write_json, write_text
+from pretrain.store.files import write_json, write_text
 
 # The kinds of place at which text can be cut, from worst to best.
 INSIDE_WORD, WORD, SENTENCE = 0, 1, 2

@@ -36,8 +36,7 @@ def type_to_train(files: Sequence[File], settings: CorpusSettings) -> str:
         return settings.tokenizer_type
     paths = (Path(file.path) for file in files if file.size)
     if files[0].path != BUILT_IN and all(
-        (named_format(path, settings.data_format, settings.conventions) or peek_format(path, settings)) == "fasta"
-        for path in paths
+        (named_format(path, settings.data_format) or peek_format(path, settings)) == "fasta" for path in paths
     ):
         return "characters"
     return "bpe" if settings.keep_whitespace else "wordpiece"

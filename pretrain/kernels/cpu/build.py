@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from pretrain.files import default_cache_dir, sync
+from pretrain.store.files import default_cache_dir, sync
 
 SOURCES = Path(__file__).parent
 FLAGS = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=fast", "-ftree-vectorize"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,12 +11,8 @@ from pretrain.model.classifier import Classifier
 from pretrain.model.config import ModelConfig
 from pretrain.model.encoder import Encoder
 
-
-class HeadStart(NamedTuple):
-    """What is done to a model after its published initialisation."""
-
-    apply: Callable[[Any, TrainingData, int, int], object]  # to a model, with the data, sample length and seed
-    since: int = 1  # the first --conventions that has it
+# What is done to a model after its published initialisation, given the data, the sample length and the seed.
+HeadStart = Callable[[Any, TrainingData, int, int], object]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from pretrain.errors import UserError
-from pretrain.files import publish_folder, sync
+from pretrain.store.files import publish_folder, sync
 
 
 def check_free(folder: Path) -> None:

@@ -12,8 +12,8 @@ from pretrain.errors import UserError
 from pretrain.model import Encoder
 from pretrain.run.checkpoints import retention
 from pretrain.run.checkpoints.checkpoint import Checkpoint, write_checkpoint
-from pretrain.run.folder import RunFolder
 from pretrain.run.state import RunState
+from pretrain.store.run_folder import RunFolder
 from pretrain.trainer import Trainer
 
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from pretrain.data import Tokenizer
 from pretrain.errors import UserError
-from pretrain.files import finite, publish_folder, write_json
 from pretrain.model import ModelConfig
 from pretrain.model.io.huggingface import read_weights, save_tokenizer, write_stock
 from pretrain.run.state import VERSION, RunState
+from pretrain.store.files import finite, publish_folder, write_json
 
 RECORD = "checkpoint.json"
 _MOMENTS = "optimizer.safetensors"

@@ -12,12 +12,12 @@ from pretrain.config.resume_rules import OnResume
 from pretrain.config.settings import Plan, Settings, flag, settings_with
 from pretrain.errors import UserError
 from pretrain.parallel import Group
+from pretrain.plan.branch import branch_settings
+from pretrain.plan.timeline import Timeline
 from pretrain.run.checkpoints import retention
 from pretrain.run.checkpoints.checkpoint import RECORD, Checkpoint
-from pretrain.run.folder import RunFolder
-from pretrain.run.plan.branch import branch_settings
-from pretrain.run.plan.timeline import Timeline
 from pretrain.run.state import Branch, Identity, RunState
+from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 
 from pretrain.errors import UserError
+from pretrain.plan.timeline import Timeline
 from pretrain.run.checkpoints.checkpoint import Checkpoint, Damaged
-from pretrain.run.folder import RunFolder
-from pretrain.run.plan.timeline import Timeline
+from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

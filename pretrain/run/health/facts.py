@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pydantic import TypeAdapter
 
 from pretrain.errors import UserError
-from pretrain.files import write_json
-from pretrain.run.folder import RunFolder
+from pretrain.store.files import write_json
+from pretrain.store.run_folder import RunFolder
 
 VERSION = 1
 

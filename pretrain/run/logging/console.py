@@ -6,16 +6,16 @@ import shlex
 import torch
 
 from pretrain.model.encoder import ATTACHED
+from pretrain.plan.timeline import Phase, Timeline
 from pretrain.run.checkpoints.checkpoint import Checkpoint
-from pretrain.run.folder import RunFolder
 from pretrain.run.health import Facts
 from pretrain.run.health.change import before_and_after
 from pretrain.run.job import Job
 from pretrain.run.logging import dashboard
 from pretrain.run.logging.filled_masks import filled_masks
 from pretrain.run.logging.sinks import last_row
-from pretrain.run.plan.micro_batches import micro_batch_count
-from pretrain.run.plan.timeline import Phase, Timeline
+from pretrain.run.micro_batches import micro_batch_count
+from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

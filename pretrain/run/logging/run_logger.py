@@ -11,7 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from pretrain.config.yaml_files import write_config
 from pretrain.model.init.weight_init import unigram_log_probabilities
-from pretrain.run.folder import RunFolder
+from pretrain.plan.resolve import usual_learning_rate
 from pretrain.run.health import Facts, Monitor
 from pretrain.run.health.change import eval_losses
 from pretrain.run.job import Job
@@ -20,7 +20,7 @@ from pretrain.run.logging.filled_masks import filled_masks
 from pretrain.run.logging.progress_bar import Progress
 from pretrain.run.logging.sinks import JsonLines, Sink, TensorBoard
 from pretrain.run.metric_rows import Row, describe_further_losses, is_evaluated, loss_name
-from pretrain.run.plan.resolve import usual_learning_rate
+from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from pretrain.files import finite, sync
-from pretrain.run.folder import RunFolder
 from pretrain.run.metric_rows import Row
+from pretrain.store.files import finite, sync
+from pretrain.store.run_folder import RunFolder
 
 _EVENTS = "events.out.tfevents."
 _LONGEST_ROW = 1 << 20  # bytes

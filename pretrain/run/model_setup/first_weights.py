@@ -34,8 +34,8 @@ def from_nothing(model: Encoder, plan: Plan, data: TrainingData) -> None:
     if plan.weight_init == "bert":
         return
     head_start = family_of(model.config).head_starts.get(plan.weight_init)
-    if head_start and plan.conventions >= head_start.since:
-        head_start.apply(model, data, plan.max_seq_length, plan.seed)
+    if head_start:
+        head_start(model, data, plan.max_seq_length, plan.seed)
     else:
         log.info("For %s, --weight-init %s sets only the output bias", model.config.title, plan.weight_init)
         init_output_bias(model, data.token_counts)

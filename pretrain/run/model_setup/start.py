@@ -21,9 +21,9 @@ from pretrain.model.io.huggingface import read_stock_config
 from pretrain.model.size import copies_in_training, require_room
 from pretrain.parallel import Group
 from pretrain.run.checkpoints.checkpoint import Checkpoint
-from pretrain.run.checkpoints.locate import Source, find_source
 from pretrain.run.model_setup import first_weights, model_config
 from pretrain.run.model_setup.head_fit import fit_new_heads
+from pretrain.store.locate import Source, find_source
 
 log = logging.getLogger(__name__)
 

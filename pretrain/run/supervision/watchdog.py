@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from pretrain.files import write_json
 from pretrain.parallel import Group
 from pretrain.parallel.launcher import say
+from pretrain.store.files import write_json
 
 _ROLL_CALL_SECONDS = 5.0
 

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from pretrain.errors import UserError
-from pretrain.files import write_json
-from pretrain.run.folder import RunFolder
 from pretrain.run.trackers.clients import NO_STEP
+from pretrain.store.files import write_json
+from pretrain.store.run_folder import RunFolder
 
 VERSION = 1
 _WRITING = threading.Lock()  # each tracker has a thread

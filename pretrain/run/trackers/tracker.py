@@ -15,12 +15,12 @@ from typing import Any
 
 from pretrain.config.settings import Settings
 from pretrain.errors import UserError
-from pretrain.files import finite
-from pretrain.run.folder import RunFolder
 from pretrain.run.job import Job
 from pretrain.run.logging.sinks import Sink, chart_values, end_of_rows
 from pretrain.run.metric_rows import Row
 from pretrain.run.trackers import clients, identity
+from pretrain.store.files import finite
+from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

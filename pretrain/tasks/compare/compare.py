@@ -17,9 +17,9 @@ from pretrain.config.commands import CompareSettings
 from pretrain.data.arrays import digest
 from pretrain.data.cache import cache_folder
 from pretrain.errors import DivergedError, UserError
-from pretrain.files import write_json
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
+from pretrain.store.files import write_json
 from pretrain.tasks.compare.intervals import Measured, interval
 from pretrain.tasks.compare.kept import Kept
 from pretrain.tasks.compare.show import draw, table

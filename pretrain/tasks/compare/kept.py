@@ -11,7 +11,7 @@ import numpy as np
 import pretrain
 from pretrain.data.arrays import digest
 from pretrain.errors import UserError
-from pretrain.files import sync
+from pretrain.store.files import sync
 from pretrain.tasks.fine_tuner import FineTuner, Fit, Predictions
 
 log = logging.getLogger(__name__)

@@ -77,7 +77,7 @@ def init_from_corpus(model: Bert, data: TrainingData, sample_length: int, seed: 
     model.cls.predictions.transform.dense.weight.diagonal().add_(0.5)
 
 
-HEAD_STARTS = {
-    "neighbours": HeadStart(lambda model, data, *_: init_neighbours(model, data.token_counts)),
-    "corpus": HeadStart(init_from_corpus),
+HEAD_STARTS: dict[str, HeadStart] = {
+    "neighbours": lambda model, data, *_: init_neighbours(model, data.token_counts),
+    "corpus": init_from_corpus,
 }

@@ -1,6 +1,6 @@
 """ModernBERT."""
 
-from pretrain.model.families.family import Family, HeadStart
+from pretrain.model.families.family import Family
 from pretrain.model.families.modernbert.config import ModernBertConfig
 from pretrain.model.families.modernbert.model import ModernBert, ModernBertClassifier
 from pretrain.model.families.modernbert.weight_init import init_from_corpus
@@ -13,6 +13,4 @@ _PRESETS = {
     "modern-base": (22, 768, 1152),
     "modern-large": (28, 1024, 2624),
 }
-FAMILY = Family(
-    ModernBertConfig, ModernBert, ModernBertClassifier, _PRESETS, {"corpus": HeadStart(init_from_corpus, since=2)}
-)
+FAMILY = Family(ModernBertConfig, ModernBert, ModernBertClassifier, _PRESETS, {"corpus": init_from_corpus})

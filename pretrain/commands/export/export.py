@@ -2,9 +2,11 @@
 
 import importlib.util
 
+from pretrain.commands.export import verification
+from pretrain.commands.export.average import last_checkpoints, load_average
+from pretrain.commands.export.model_card import model_card
 from pretrain.config.commands import ExportSettings
 from pretrain.errors import UserError
-from pretrain.files import write_text
 from pretrain.model import Encoder, ModelConfig
 from pretrain.model.classifier import Classifier
 from pretrain.model.encoder import WORD_HEAD
@@ -12,10 +14,8 @@ from pretrain.model.io import output_folder, pretrained
 from pretrain.model.io.huggingface import is_classifier, load_classifier, save_stock, save_tokenizer
 from pretrain.model.io.onnx_export import write_onnx
 from pretrain.parallel import Group
-from pretrain.run.checkpoints.locate import Source
-from pretrain.tools.export import verification
-from pretrain.tools.export.average import last_checkpoints, load_average
-from pretrain.tools.export.model_card import model_card
+from pretrain.store.files import write_text
+from pretrain.store.locate import Source
 
 
 def export(source: Source, settings: ExportSettings) -> str:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from pretrain.config.settings import Settings, flag
-from pretrain.run.plan.timeline import Timeline
+from pretrain.plan.timeline import Timeline
 from pretrain.run.state import RunState
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from pretrain.errors import UserError
-from pretrain.run.folder import RunFolder
 from pretrain.run.health import Facts, Finding, Monitor
 from pretrain.run.metric_rows import is_evaluated, training_loss
+from pretrain.store.run_folder import RunFolder
 
 _COLUMNS = (
     *("step", "loss", "learning_rate", "grad_norm", "loss_scale", "skipped", "tokens", "total_tokens"),

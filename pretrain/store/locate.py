@@ -11,8 +11,8 @@ from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.run.checkpoints import retention
 from pretrain.run.checkpoints.checkpoint import RECORD, Checkpoint, Damaged
-from pretrain.run.folder import RunFolder
 from pretrain.run.state import RunState
+from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

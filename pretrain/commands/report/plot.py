@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
+from pretrain.commands.report.review import Review
+from pretrain.commands.report.words import verdict
 from pretrain.run.health.change import eval_losses
-from pretrain.tools.report.review import Review
-from pretrain.tools.report.words import verdict
 
 _BLUE, _RED, _GREY = "#0072B2", "#C0392B", "#707070"
 _SET_COLOURS = ("#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000")

@@ -9,8 +9,8 @@ from pretrain.model import Encoder
 from pretrain.model.io.huggingface import read_stock_config, read_weights
 from pretrain.run.checkpoints import retention
 from pretrain.run.checkpoints.checkpoint import Checkpoint
-from pretrain.run.checkpoints.locate import Source
-from pretrain.run.folder import RunFolder
+from pretrain.store.locate import Source
+from pretrain.store.run_folder import RunFolder
 from pretrain.units import counted
 
 

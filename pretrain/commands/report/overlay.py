@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from pretrain.commands.report.plot import binned
+from pretrain.commands.report.review import Review
 from pretrain.run.metric_rows import eval_loss
-from pretrain.tools.report.plot import binned
-from pretrain.tools.report.review import Review
 
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 _DASHES = ("-", "--", ":", "-.")

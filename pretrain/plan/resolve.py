@@ -9,7 +9,7 @@ from pretrain.config.settings import RAMP, SCHEDULE, Plan, Settings, overridden
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig
 from pretrain.optim.schedules import rate_for_width
-from pretrain.run.plan.timeline import BatchRamp, Timeline
+from pretrain.plan.timeline import BatchRamp, Timeline
 from pretrain.run.state import RunState
 
 _STEPS, _MOST_STEPS = 400, 10**10

@@ -7,7 +7,7 @@ import os
 from pretrain.config.resume_rules import OnResume
 from pretrain.config.settings import LENGTHS, OF_A_PHASE, RAMP, SCHEDULE, Plan, Settings, overridden, settings_with
 from pretrain.errors import UserError
-from pretrain.run.plan.timeline import DECAY, BatchRamp, Timeline, progress_through
+from pretrain.plan.timeline import DECAY, BatchRamp, Timeline, progress_through
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from pretrain.objectives.evaluation import score
 from pretrain.objectives.mlm import MaskedLM
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
-from pretrain.run.checkpoints.locate import Source
+from pretrain.store.locate import Source
 from pretrain.tasks.pairs import PairScores, pair_accuracy
 from pretrain.tasks.read.minimal_pairs import read_pairs
 from pretrain.tasks.results import rounded

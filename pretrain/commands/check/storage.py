@@ -12,9 +12,9 @@ from pretrain.errors import UserError
 from pretrain.run.checkpoints import retention
 from pretrain.run.checkpoints.async_save import CheckpointWriter
 from pretrain.run.checkpoints.checkpoint import Checkpoint, Damaged
-from pretrain.run.folder import RunFolder
 from pretrain.run.job import Job
-from pretrain.run.supervision.lock import BEAT_SECONDS
+from pretrain.store.lock import BEAT_SECONDS
+from pretrain.store.run_folder import RunFolder
 from pretrain.units import size
 
 

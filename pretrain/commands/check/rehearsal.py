@@ -9,6 +9,10 @@ from pathlib import Path
 
 import psutil
 
+from pretrain.commands.check import ranks, storage
+from pretrain.commands.check.memory import Gauge, Memory, require_room_for_weights
+from pretrain.commands.check.schedule import Schedule
+from pretrain.commands.check.timing import Pace, time_evaluation, time_steps
 from pretrain.config.settings import Settings
 from pretrain.data.corpus.checks import unknown_rate
 from pretrain.errors import UserError
@@ -16,7 +20,6 @@ from pretrain.parallel import Group
 from pretrain.parallel.backends import nccl
 from pretrain.run.checkpoints.async_save import CheckpointWriter
 from pretrain.run.checkpoints.resume import agree_on_checkpoint, carried_over
-from pretrain.run.folder import RunFolder
 from pretrain.run.job import Job
 from pretrain.run.logging import console
 from pretrain.run.model_setup import choose_start
@@ -24,10 +27,7 @@ from pretrain.run.setup import build_job
 from pretrain.run.supervision.signals import INTERRUPTED, Signals
 from pretrain.run.supervision.watchdog import Watchdog, watch_start_up
 from pretrain.run.trackers.tracker import require_clients
-from pretrain.tools.check import ranks, storage
-from pretrain.tools.check.memory import Gauge, Memory, require_room_for_weights
-from pretrain.tools.check.schedule import Schedule
-from pretrain.tools.check.timing import Pace, time_evaluation, time_steps
+from pretrain.store.run_folder import RunFolder
 from pretrain.units import counted, duration, size
 
 log = logging.getLogger(__name__)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pretrain.commands.report.review import Review
+from pretrain.commands.report.words import state_of, verdict
 from pretrain.config.yaml_files import read_config
 from pretrain.errors import UserError
 from pretrain.run.metric_rows import eval_accuracy, eval_loss
-from pretrain.tools.report.review import Review
-from pretrain.tools.report.words import state_of, verdict
 from pretrain.units import duration
 
 _WIDEST = 40  # characters of a setting's value

@@ -15,10 +15,10 @@ from pretrain.model.classifier import Classifier
 from pretrain.model.io.huggingface import input_names
 from pretrain.model.io.onnx_export import output_names
 from pretrain.objectives import objective_named
-from pretrain.run.checkpoints.locate import Source
-from pretrain.run.folder import RunFolder
 from pretrain.run.metric_rows import eval_loss
 from pretrain.run.state import RunState
+from pretrain.store.locate import Source
+from pretrain.store.run_folder import RunFolder
 
 _PATHS = ("data", "eval_data", "eval_pairs", "tokenizer", "model", "init_from", "teacher", "branch_from")
 # These say where a run was kept, and nothing about its model.

@@ -17,7 +17,7 @@ from pretrain.data.read.folders import is_corpus
 from pretrain.data.sampling.mixture import Mixture
 from pretrain.data.sampling.samples import Samples
 from pretrain.parallel import Group
-from pretrain.run.plan.timeline import Timeline
+from pretrain.plan.timeline import Timeline
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 
+from pretrain.commands.report.review import Review
 from pretrain.run.health.change import before_and_after
 from pretrain.run.metric_rows import describe_further_losses, eval_accuracy, eval_loss, loss_name
-from pretrain.tools.report.review import Review
 from pretrain.units import counted, duration
 
 _SILENT_SECONDS = 300  # a live job touches its lock every two; the rest is for clocks that disagree

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from pretrain.errors import UserError
-from pretrain.files import write_json
+from pretrain.store.files import write_json
 
 VERSION = 1
 State = Literal["running", "finished", "stopped", "interrupted", "failed"]
