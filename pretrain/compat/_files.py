@@ -6,9 +6,7 @@ import io
 import os
 import pathlib
 import pickle
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,23 +15,11 @@ import numpy as np
 import torch
 
 from pretrain.errors import UserError
-from pretrain.store.files import sync
+from pretrain.store.files import new_file
 
 Source = str | os.PathLike[str] | IO[bytes]
 
 _ADVICE = "if you trust a class that it names, allow it with torch.serialization.add_safe_globals([TheClass])"
-
-
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A name to write to, which becomes `path` once the file is whole."""
-    temporary = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        yield temporary
-        sync(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def write_hdf5(target: Source, tree: Mapping[str, Any]) -> None:
@@ -51,7 +37,7 @@ def write_hdf5(target: Source, tree: Mapping[str, Any]) -> None:
     elif os.path.lexists(target):
         raise FileExistsError(f"{target} exists already, and save_checkpoint does not overwrite")
     else:
-        with replacing(target) as temporary, h5py.File(temporary, "w") as file:
+        with new_file(target) as temporary, h5py.File(temporary, "w") as file:
             write(file, tree)
 
 

@@ -17,7 +17,7 @@ from pretrain.data.read.folders import is_cache_entry
 from pretrain.data.read.streams import read_json_object
 from pretrain.errors import UserError
 from pretrain.parallel import Group
-from pretrain.store.files import default_cache_dir, publish_folder, write_json, write_text
+from pretrain.store.files import default_cache_dir, new_folder, write_json, write_text
 
 log = logging.getLogger(__name__)
 
@@ -92,15 +92,13 @@ def build_once(final: Path, write: Callable[[Path], object], check: Check | None
     """
     if is_built(final, check):
         return
-    temporary = work_folder(final) / uuid.uuid4().hex
     try:
-        with working_on(final):
-            temporary.mkdir(parents=True)
+        with working_on(final), new_folder(final, work_folder(final) / uuid.uuid4().hex) as temporary:
             write(temporary)
             write_json(temporary / SEAL, {"version": 1, "files": contents(temporary)})
-            publish_folder(temporary, final)
     finally:
-        shutil.rmtree(work_folder(final) if final.exists() else temporary, ignore_errors=True)
+        if final.exists():
+            shutil.rmtree(work_folder(final), ignore_errors=True)
 
 
 @contextmanager

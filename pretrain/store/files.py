@@ -3,7 +3,10 @@
 import json
 import math
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +20,59 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replace `path` in one step, so that a reader sees the old text or the new."""
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+@contextmanager
+def new_file(final: str | os.PathLike[str]) -> Iterator[Path]:
+    """A temporary name to write to. If the block succeeds, that file replaces `final` in one step."""
+    temporary = Path(final).with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        temporary.write_text(text, encoding="utf-8")
+        yield temporary
         sync(temporary)
-        temporary.replace(path)
+        temporary.replace(final)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(final: Path, temporary: Path | None = None) -> Iterator[Path]:
+    """An empty folder to fill. If the block succeeds, it becomes `final`, which must not hold files.
+
+    A mount point cannot be replaced. For one, name a `temporary` directly inside it, whose entries are then moved up.
+    """
+    temporary = temporary or final.with_name(f".{final.name}.tmp")
+    shutil.rmtree(temporary, ignore_errors=True)  # left by a process that was killed
+    try:
+        temporary.mkdir(parents=True)
+        yield temporary
+        if temporary.parent == final:
+            _sync_all(temporary)
+            for path in list(temporary.iterdir()):
+                path.rename(final / path.name)
+            sync(final)
+        else:
+            publish_folder(temporary, final)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def publish_folder(temporary: Path, final: Path) -> None:
+    """Sync a finished folder and give it its name. `final` must not hold files."""
+    _sync_all(temporary)
+    temporary.rename(final)
+    sync(final.parent)
+
+
+def _sync_all(folder: Path) -> None:
+    readable = folder.stat().st_mode & 0o666
+    for path in folder.rglob("*"):
+        if path.suffix == ".safetensors":  # that library writes for the owner alone, whatever the umask
+            path.chmod(readable)
+        sync(path)
+    sync(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with new_file(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -39,18 +86,6 @@ def finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [finite(each) for each in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def publish_folder(temporary: Path, final: Path) -> None:
-    """Sync a finished folder and give it its name. `final` must not hold files."""
-    readable = temporary.stat().st_mode & 0o666
-    for path in temporary.rglob("*"):
-        if path.suffix == ".safetensors":  # that library writes for the owner alone, whatever the umask
-            path.chmod(readable)
-        sync(path)
-    sync(temporary)
-    temporary.rename(final)
-    sync(final.parent)
 
 
 def default_cache_dir() -> Path:

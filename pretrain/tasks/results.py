@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import os
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.errors import UserError
+from pretrain.store import files
 
 
 def rounded(value: Any) -> Any:
@@ -39,19 +39,16 @@ def check_new(path: Path, flag: str, output_dir: Path | None = None) -> None:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """A scratch file with the same suffix, which becomes `path` if the block succeeds."""
+    """A scratch file, which becomes `path` if the block succeeds."""
     path = path.expanduser()
-    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        if os.path.lexists(path):
-            raise UserError(f"something else has meanwhile written {path}: choose another name")
-        scratch.rename(path)
+        with files.new_file(path) as scratch:
+            yield scratch
+            if os.path.lexists(path):
+                raise UserError(f"something else has meanwhile written {path}: choose another name")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:

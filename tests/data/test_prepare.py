@@ -12,6 +12,7 @@ from pretrain.data import load_tokenizer
 from pretrain.data.cache import build_once
 from pretrain.data.corpus import build, duplicates, storage
 from pretrain.errors import UserError
+from pretrain.store import files
 from tests.data.corpora import SAMPLES, epoch, ids_of, load, prepared, prose, sequences, write_documents
 from tests.helpers import cli, finish, launch, start
 
@@ -177,7 +178,7 @@ def test_a_full_disk_names_the_flag_and_loses_nothing(texts, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(build, "sync", full)
+        patch.setattr(files, "sync", full)
         with pytest.raises(UserError, match=r"No space left.*--cache-dir"):
             load(data=(str(texts),))
     assert load(data=(str(texts),)).documents > 80

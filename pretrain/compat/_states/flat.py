@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from pretrain.compat._errors import require, warn
-from pretrain.compat._files import read_torch, replacing
+from pretrain.compat._files import read_torch
 from pretrain.compat._states import common
 from pretrain.compat._states.common import MOMENTS, OURS, Tensors
 from pretrain.compat._training.session import Session
+from pretrain.store.files import new_file
 
 Folder = str | os.PathLike[str]
 _KEY = re.compile(r"(?:(?P<kind>Moment_[12]|Update_Count)_)?(?P<weight>.+?)(?P<half>_fp16)?(?P<view>_view_\d+)?")
@@ -63,7 +64,7 @@ def save_checkpoint(
     if path.exists():
         warn(f"{path} already exists, overwriting")
     content = {**(entries or {}), "model": capture(session, with_optimizer)}
-    with replacing(path) as temporary:
+    with new_file(path) as temporary:
         torch.save(content, temporary)
 
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from pretrain.compat._description import Description
 from pretrain.compat._errors import require, warn
-from pretrain.compat._files import replacing
 from pretrain.compat._networks.module import LossFunction, ModuleNetwork, parameters_of
 from pretrain.compat._networks.network import Network
 from pretrain.compat._step_info import TrainStepInfo
@@ -22,6 +21,7 @@ from pretrain.compat._training.optimizer import ScalerAdapter, make_optimizer
 from pretrain.compat._training.seed import dropout_seed
 from pretrain.compat.orttrainer_options import ORTTrainerOptions
 from pretrain.engines.onnx.packages import require_onnx, require_runtime
+from pretrain.store.files import new_file
 from pretrain.trainer import Trainer
 from pretrain.trainer.engine import Engine
 from pretrain.trainer.precision import Precision
@@ -149,7 +149,7 @@ class Session:
         elif not Path(path).parent.is_dir():
             warn(f"nothing is saved: the directory {Path(path).parent} does not exist")
         else:
-            with replacing(path) as temporary:
+            with new_file(path) as temporary:
                 temporary.write_bytes(self.onnx_model().SerializeToString())
 
     @property

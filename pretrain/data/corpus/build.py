@@ -7,7 +7,6 @@ rank 0 joins them in order. After a kill, chunks that are already there are not 
 import logging
 import shutil
 import time
-import uuid
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -34,7 +33,7 @@ from pretrain.data.tokenize.parity import check_ids
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.errors import UserError
 from pretrain.parallel import Group
-from pretrain.store.files import sync
+from pretrain.store.files import new_file
 
 log = logging.getLogger(__name__)
 
@@ -132,10 +131,8 @@ def _write_chunk(path: Path, fragments: list[Fragment], tokenizer: Tokenizer, ex
         "characters": np.array([sum(len(text) - text.count(" ") for text in texts), lost]),
     }
     content = safetensors.numpy.save(arrays)
-    temporary = path.with_name(f"{uuid.uuid4().hex}.tmp")
-    temporary.write_bytes(xxhash.xxh3_64_digest(content) + content)
-    sync(temporary)
-    temporary.replace(path)
+    with new_file(path) as temporary:
+        temporary.write_bytes(xxhash.xxh3_64_digest(content) + content)
 
 
 def _read_chunk(path: Path) -> dict[str, NDArray[Any]] | None:

@@ -5,13 +5,15 @@ import functools
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
-from pretrain.store.files import default_cache_dir, sync
+from pretrain.store.files import default_cache_dir, new_file
 
 SOURCES = Path(__file__).parent
 FLAGS = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=fast", "-ftree-vectorize"]
@@ -36,16 +38,13 @@ def compiled(target: str | None = None, *defines: str) -> ctypes.CDLL:
     cached = default_cache_dir() / "kernels" / f"{key}.so"
     if cached.exists():
         return ctypes.CDLL(str(cached))
-    try:
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        folder, keep = tempfile.TemporaryDirectory(dir=cached.parent), True
-    except OSError:  # a full or read-only home costs a compilation each run, not the speed
-        folder, keep = tempfile.TemporaryDirectory(), False
-    with folder:
-        built = Path(folder.name, cached.name)
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, cached.name)
         files = map(str, sorted(SOURCES.glob("*.c")))
         subprocess.run([*command, *files, "-lm", "-o", str(built)], check=True, capture_output=True)
-        if keep:
-            sync(built)
-            built = built.replace(cached)
+        with suppress(OSError):  # a full or read-only home costs a compilation each run, not the speed
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with new_file(cached) as temporary:
+                shutil.copy(built, temporary)
+            built = cached
         return ctypes.CDLL(str(built))

@@ -13,7 +13,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from pretrain.errors import UserError
-from pretrain.store.files import publish_folder, sync
+from pretrain.store import files
 
 
 def check_free(folder: Path) -> None:
@@ -33,24 +33,12 @@ def new_folder(folder: Path) -> Iterator[Path]:
     # An empty folder that is already there may be a mount point, which cannot be replaced.
     scratch = (folder if folder.exists() else folder.parent) / f".{folder.name}.{uuid.uuid4().hex[:8]}.tmp"
     try:
-        with _removed_on_signal(scratch):
-            scratch.mkdir(parents=True)
+        with _removed_on_signal(scratch), files.new_folder(folder, scratch):
             yield scratch
-        if scratch.parent != folder:
-            publish_folder(scratch, folder)
-        elif list(folder.iterdir()) != [scratch]:
-            raise UserError(f"something else has meanwhile written to --output-dir {folder}: choose another")
-        else:
-            for path in scratch.rglob("*"):
-                if path.is_file():
-                    path.chmod(scratch.stat().st_mode & 0o666)  # safetensors writes for the owner alone
-                sync(path)
-            for path in list(scratch.iterdir()):
-                path.rename(folder / path.name)
+            if scratch.parent == folder and list(folder.iterdir()) != [scratch]:
+                raise UserError(f"something else has meanwhile written to --output-dir {folder}: choose another")
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot write {folder}: {error}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The answers of finished fine-tunes, named by the content of all that decided them. Nothing else is stored."""
 
 import logging
-import uuid
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import pretrain
 from pretrain.data.arrays import digest
 from pretrain.errors import UserError
-from pretrain.store.files import sync
+from pretrain.store.files import new_file
 from pretrain.tasks.fine_tuner import FineTuner, Fit, Predictions
 
 log = logging.getLogger(__name__)
@@ -60,12 +59,8 @@ def _read(path: Path) -> Predictions | None:
 
 
 def _write(path: Path, predictions: Predictions) -> None:
-    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp.npz")
     try:
-        np.savez(scratch, allow_pickle=False, **predictions)
-        sync(scratch)
-        scratch.replace(path)
+        with new_file(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, allow_pickle=False, **predictions)
     except OSError as error:
         raise UserError(f"cannot write in {path.parent}: {error.strerror}; the earlier fine-tunes are kept") from None
-    finally:
-        scratch.unlink(missing_ok=True)

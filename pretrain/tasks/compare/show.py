@@ -50,7 +50,7 @@ def draw(result: dict[str, Any], names: Sequence[str], path: Path) -> None:
         axes.tick_params(left=False, labelsize=9)
         axes.grid(axis="x", alpha=0.25)
     figure.supxlabel(f"95% intervals over {_basis(result)}", size=9)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, format="png", dpi=110)
 
 
 def _basis(result: dict[str, Any]) -> str:
