@@ -130,7 +130,7 @@ def pairs(options: argparse.Namespace) -> None:
     """Tokenizing and scoring alone, in fp32. Each turn has its own part of the pairs."""
     import transformers
 
-    from pretrain.config.commands import SourceSettings
+    from pretrain.config.saved_model import SavedModelSettings
     from pretrain.model import choose_ops
     from pretrain.model.io import pretrained
     from pretrain.parallel import Group
@@ -143,7 +143,7 @@ def pairs(options: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     config = pretrained.open_config(name, group)
     model, ops = pretrained.open_model(config, name, group)[0], choose_ops(config, device, torch.float32)
-    tokenizer = pretrained.open_tokenizer(config, name, SourceSettings(), group)[1]
+    tokenizer = pretrained.open_tokenizer(config, name, SavedModelSettings(), group)[1]
     stock = [kind.from_pretrained(name) for kind in (transformers.AutoModelForMaskedLM, transformers.AutoTokenizer)]
     sides = {
         "pretrain": lambda part: round(len(part) * pair_accuracy(part, model, ops, tokenizer, group).accuracy),

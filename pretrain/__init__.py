@@ -10,19 +10,15 @@ from pretrain.errors import DivergedError, UserError
 
 if TYPE_CHECKING:
     from pretrain import optim
-    from pretrain.api.functions import compare, evaluate, export, finetune, prepare, train
-    from pretrain.api.results import (
-        ComparedModel,
-        CompareResult,
-        EvaluateResult,
-        ExportResult,
-        FinetuneResult,
-        PrepareResult,
-        TrainResult,
-    )
+    from pretrain.commands.compare import ComparedModel, CompareResult, compare
+    from pretrain.commands.evaluate import EvaluateResult, evaluate
+    from pretrain.commands.export import ExportResult, export
+    from pretrain.commands.finetune import FinetuneResult, finetune
+    from pretrain.commands.prepare import PrepareResult, prepare
+    from pretrain.commands.train import TrainResult, train
     from pretrain.trainer import StepResult, Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "CompareResult",
     "ComparedModel",
@@ -49,9 +45,11 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the command line can set up threads and MPI before torch starts.
     if name == "optim":
         return importlib.import_module("pretrain.optim")
+    if name in ("StepResult", "Trainer"):
+        return getattr(importlib.import_module("pretrain.trainer"), name)
     if name in __all__:
-        home = "trainer" if name in ("StepResult", "Trainer") else "api.functions" if name.islower() else "api.results"
-        return getattr(importlib.import_module(f"pretrain.{home}"), name)
+        command = "compare" if name == "ComparedModel" else name.removesuffix("Result").lower()
+        return getattr(importlib.import_module(f"pretrain.commands.{command}"), name)
     raise AttributeError(f"module 'pretrain' has no attribute {name!r}")
 
 

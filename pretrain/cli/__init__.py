@@ -1,4 +1,4 @@
-"""The command line. Each command is a module with `main(argv, group)`."""
+"""What all commands share: flags, the process around a command line, and the context of a Python call."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
 def dispatch(argv: list[str], group: "Group") -> int:
     command, flags = (argv[0], argv[1:]) if argv and argv[0] in COMMANDS else ("train", argv)
     try:
-        code: int = importlib.import_module(f"pretrain.cli.{command}").main(flags, group)
+        code: int = importlib.import_module(f"pretrain.commands.{command}").main(flags, group)
     except Help as request:
         if group.rank == 0:
             process.show(str(request))

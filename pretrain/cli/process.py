@@ -1,6 +1,7 @@
 """A command as a process: its signals, its log, and one line and an exit code for whatever goes wrong."""
 
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -8,7 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pretrain.errors import UserError
 from pretrain.run.supervision import signals
@@ -69,10 +70,15 @@ def run(command: Callable[["Group"], int]) -> int:
 
 
 def show(text: str) -> None:
-    """Words for people. Their locale may lack some letters, and their reader may have gone, as `head` does."""
+    """Print text, also if the locale lacks some of its letters or the reader has closed the pipe, as `head` does."""
     encoding = sys.stdout.encoding or "utf-8"
     with contextlib.suppress(BrokenPipeError):
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def show_json(result: dict[str, Any], group: "Group") -> None:
+    """Collective."""
+    group.on_root(lambda: print(json.dumps(result), flush=True))
 
 
 def _one_line(error: Exception) -> str:

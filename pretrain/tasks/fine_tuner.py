@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from torch import nn
 
 from pretrain import optim
-from pretrain.config.commands import TaskSettings
 from pretrain.data.arrays import draw, permute
 from pretrain.errors import DivergedError, UserError
 from pretrain.model import Inputs, choose_ops
@@ -22,6 +21,7 @@ from pretrain.model.memory import tokens_that_fit
 from pretrain.optim.schedules import rate_for_width
 from pretrain.parallel import Group
 from pretrain.tasks.runner import Runner
+from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import Task
 from pretrain.ticker import Ticker

@@ -6,7 +6,6 @@ from functools import cached_property
 import torch
 import xxhash
 
-from pretrain.config.commands import TaskSettings
 from pretrain.model import Encoder, build_model
 from pretrain.model.init.weight_init import init_as_published
 from pretrain.model.io import pretrained
@@ -14,6 +13,7 @@ from pretrain.model.io.huggingface import load_stock
 from pretrain.model.size import require_room
 from pretrain.parallel import Group
 from pretrain.tasks.pooling import Pooling, read_pooling
+from pretrain.tasks.settings import TaskSettings
 
 
 class Start:

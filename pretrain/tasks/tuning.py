@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pretrain.config.commands import TaskSettings
 from pretrain.errors import DivergedError, UserError
 from pretrain.tasks.fine_tuner import FineTuner, Fit
 from pretrain.tasks.results import rounded
+from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.task import Task
 
 log = logging.getLogger(__name__)

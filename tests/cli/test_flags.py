@@ -1,11 +1,14 @@
 import re
+import sys
 
 import pytest
 
+from docs.generate_flags import SETTINGS, page
 from pretrain.cli import COMMANDS
 from pretrain.cli.flags import parse
+from pretrain.commands.compare import CompareSettings
+from pretrain.commands.finetune import FinetuneSettings
 from pretrain.config import hints
-from pretrain.config.commands import CompareSettings, FinetuneSettings
 from pretrain.config.settings import Settings, flag
 from pretrain.errors import UserError
 from tests.helpers import BIN, ROOT, cli, finish, start, weights
@@ -78,7 +81,7 @@ def test_a_bad_config_file_is_named(tmp_path, content, message):
 
 
 def test_help_lists_every_flag(capsys):
-    assert cli("--help") == 0
+    assert cli("--help-all") == 0
     text = capsys.readouterr().out
     assert {name for name in Settings.model_fields if flag(name) not in text} == {"phases", "earlier_lengths"}
     assert all(field.description for field in Settings.model_fields.values())
@@ -92,6 +95,37 @@ def test_help_begins_with_the_commands_and_each_has_its_own(capsys):
         assert cli(command, "-h") == 0
         own = capsys.readouterr().out
         assert own == text if command == "train" else own.startswith(f"usage: pretrain {command} ")
+
+
+@pytest.mark.parametrize("command", [command for command in COMMANDS if command != "report"])
+def test_help_is_short_and_points_to_the_rest(command, capsys):
+    shown = {}
+    for word in ("--help", "--help-all"):
+        cli(command, word)
+        shown[word] = set(re.findall(r"^  (--[\w-]+)", text := capsys.readouterr().out, re.MULTILINE))
+        assert ("--help-all" in text) == (word == "--help")
+    required = {flag(name) for name, field in SETTINGS[command].model_fields.items() if field.is_required()}
+    assert required & shown["--help-all"] <= shown["--help"] < shown["--help-all"] and len(shown["--help"]) <= 13
+
+
+def test_help_and_bad_flags_do_not_wait_for_torch():
+    code = f"""
+import contextlib, sys
+from pretrain import UserError
+from pretrain.cli import dispatch
+from pretrain.parallel import Group
+for command in {list(COMMANDS)}:
+    dispatch([command, "--help"], Group())
+    with contextlib.suppress(UserError):
+        dispatch([command, "--no-such-flag"], Group())
+sys.exit("torch" in sys.modules)
+"""
+    finish(start([sys.executable, "-c", code]))
+
+
+def test_the_reference_of_flags_is_current():
+    assert SETTINGS.keys() == COMMANDS.keys()
+    assert (ROOT / "docs/flags.md").read_text() == page(), "run python -m docs.generate_flags"
 
 
 def test_the_executable_trains_with_or_without_the_word(small, tmp_path):

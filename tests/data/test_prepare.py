@@ -19,7 +19,7 @@ from tests.helpers import cli, finish, launch, start
 # The command itself, with chunks so small that a few kilobytes are shared among ranks.
 SMALL_CHUNKS = """
 import sys
-from pretrain.cli.prepare import main
+from pretrain.commands.prepare import main
 from pretrain.data.corpus import build
 from pretrain.parallel import connect
 build.CHUNK = 2000

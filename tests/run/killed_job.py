@@ -14,7 +14,7 @@ _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate"}
 def run_until_killed(flags, changes):
     """Whether it was killed, which it is before its change of that number. It is forked, as a start takes seconds."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "pretrain.cli.train", "pretrain.run.train"])
+    context.set_forkserver_preload([__name__, "pretrain.commands.train", "pretrain.run.train"])
     job = context.Process(target=_job, args=(flags, changes, dict(os.environ)))
     job.start()
     job.join()

@@ -1,6 +1,6 @@
 import pytest
 
-from pretrain.config.commands import FinetuneSettings
+from pretrain.commands.finetune import FinetuneSettings
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from pretrain.tasks.compare.intervals import Measured, interval
+from pretrain.commands.compare.intervals import Measured, interval
 from pretrain.tasks.fine_tuner import Fit
 from pretrain.tasks.tuning import tune
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from pretrain.config.commands import SourceSettings
+from pretrain.config.saved_model import SavedModelSettings
 from pretrain.errors import UserError
 from pretrain.model import choose_ops
 from pretrain.model.io import pretrained
@@ -69,7 +69,7 @@ def test_a_model_in_training_is_scored_without_dropout_and_left_as_it_was(device
     expected = printed(capsys, "evaluate", folder, "--pairs", write(tmp_path / "pairs"))["pseudo_perplexity"]
     config = pretrained.open_config(folder, group)
     model = pretrained.open_model(config, folder, group)[0].to(device).train()
-    tokenizer = pretrained.open_tokenizer(config, folder, SourceSettings(), group)[1]
+    tokenizer = pretrained.open_tokenizer(config, folder, SavedModelSettings(), group)[1]
     ops, state = choose_ops(config, torch.device(device), torch.float16), torch.get_rng_state()
     scores = pair_accuracy(read_pairs([str(tmp_path / "pairs")]), model, ops, tokenizer, group)
     assert scores.token_perplexities == pytest.approx(tuple(expected.values()), rel=0.01)

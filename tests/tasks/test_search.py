@@ -10,7 +10,7 @@ import pytrec_eval
 import torch
 import torch.nn.functional as F
 
-from pretrain.config.commands import FinetuneSettings
+from pretrain.commands.finetune import FinetuneSettings
 from pretrain.errors import UserError
 from pretrain.model import choose_ops
 from pretrain.parallel import Group

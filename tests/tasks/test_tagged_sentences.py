@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pretrain.config.commands import FinetuneSettings
+from pretrain.commands.finetune import FinetuneSettings
 from pretrain.errors import UserError
 from pretrain.tasks.read.tagged_sentences import looks_tagged, read_tagged_sentences
 

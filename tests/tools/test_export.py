@@ -13,7 +13,7 @@ import yaml
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file
 
-from pretrain.commands.export import export
+from pretrain.commands.export import writing
 from pretrain.errors import UserError
 from pretrain.model.io.output_folder import new_folder
 from tests.helpers import cli, hub_model, metrics, weights
@@ -101,7 +101,7 @@ def test_published_models_export_to_onnx(name, tmp_path):
 def test_an_export_that_answers_otherwise_leaves_nothing(format, writer, run, tmp_path, monkeypatch):
     if format == "onnx":
         pytest.importorskip("onnxruntime")
-    write = getattr(export, writer)
+    write = getattr(writing, writer)
 
     def write_another(model, *arguments):
         bias = model.cls.predictions.bias.data
@@ -109,7 +109,7 @@ def test_an_export_that_answers_otherwise_leaves_nothing(format, writer, run, tm
         write(model, *arguments)
         bias[7] -= 0.01
 
-    monkeypatch.setattr(export, writer, write_another)
+    monkeypatch.setattr(writing, writer, write_another)
     with pytest.raises(UserError, match=r"logits is off by 0\.01"):
         cli("export", run, "--format", format, "--output-dir", tmp_path / "new")
     assert not list(tmp_path.iterdir())

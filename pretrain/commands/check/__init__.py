@@ -1,1 +1,19 @@
-"""The `check` command: a rehearsal with the run's own parts, which writes to the cache and nowhere else for good."""
+"""The `check` command: a rehearsal with the run's own code, which leaves no files but those in the cache."""
+
+from pretrain.cli.flags import Usage, parse
+from pretrain.commands import train
+from pretrain.config.settings import Settings
+from pretrain.parallel import Group
+
+USAGE = Usage(
+    "check",
+    common=train.USAGE.common,
+    about="Rehearse a run before queueing it. Give the run's own flags, under its own launcher.",
+)
+
+
+def main(argv: list[str], group: Group) -> int:
+    settings = parse(Settings, argv, USAGE)
+    from pretrain.commands.check.rehearsal import check
+
+    return check(settings, group)

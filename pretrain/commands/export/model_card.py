@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 import pretrain
-from pretrain.config.commands import ExportSettings
+from pretrain.commands.export import ExportSettings
 from pretrain.model import Encoder
 from pretrain.model.classifier import Classifier
 from pretrain.model.io.huggingface import input_names

@@ -1,7 +1,7 @@
 """Opening a saved model with its tokenizer."""
 
-from pretrain.config.commands import SourceSettings
 from pretrain.config.data import CorpusSettings
+from pretrain.config.saved_model import SavedModelSettings
 from pretrain.data import Tokenizer
 from pretrain.data.cache import cache_folder
 from pretrain.data.tokenize.choose import find_tokenizer
@@ -40,7 +40,7 @@ def open_model(config: ModelConfig, location: str, group: Group, seed: int = 0) 
 
 
 def find_model_tokenizer(
-    location: str, settings: CorpusSettings | SourceSettings, group: Group
+    location: str, settings: CorpusSettings | SavedModelSettings, group: Group
 ) -> tuple[str, Tokenizer]:
     """Collective. The tokenizer and its name. --tokenizer may supply one that a model lacks, but not replace one."""
     cache, given = cache_folder(settings.cache_dir, group), settings.tokenizer
@@ -76,7 +76,7 @@ def find_old_tokenizer(location: str, settings: CorpusSettings, group: Group) ->
 
 
 def open_tokenizer(
-    config: ModelConfig, location: str, settings: CorpusSettings | SourceSettings, group: Group
+    config: ModelConfig, location: str, settings: CorpusSettings | SavedModelSettings, group: Group
 ) -> tuple[str, Tokenizer]:
     """Collective."""
     name, tokenizer = find_model_tokenizer(location, settings, group)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pretrain.config.commands import TaskSettings
 from pretrain.data.arrays import Ints, Keys, below, draw, find, offsets_of
 from pretrain.errors import UserError
 from pretrain.model import Encoder
@@ -23,6 +22,7 @@ from pretrain.tasks.pooling import write_pooling
 from pretrain.tasks.read.examples import Examples
 from pretrain.tasks.read.queries import read_queries
 from pretrain.tasks.runner import Runner
+from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import MicroBatch, Scores, Task, Tokenized
 

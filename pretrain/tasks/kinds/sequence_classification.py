@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pretrain.config.commands import TaskSettings
 from pretrain.data.arrays import Ints
 from pretrain.model import Encoder
 from pretrain.model.classifier import Classifier
@@ -21,6 +20,7 @@ from pretrain.tasks.kinds.metrics import class_metrics, score_metrics
 from pretrain.tasks.read.examples import Examples
 from pretrain.tasks.read.labelled_tables import read_labelled_table
 from pretrain.tasks.runner import Runner
+from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import Scores, Task, Tokenized, listed
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 
-from pretrain.config.commands import TaskSettings
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.tasks.kinds.labels import Labels
@@ -13,6 +12,7 @@ from pretrain.tasks.kinds.tags import Tags
 from pretrain.tasks.read.label_sets import has_label_lists
 from pretrain.tasks.read.queries import has_queries
 from pretrain.tasks.read.tagged_sentences import looks_tagged
+from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.task import Task
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pretrain.config.commands import TaskSettings
 from pretrain.data import Tokenizer
 from pretrain.data.arrays import Ints, offsets_of, ranges
 from pretrain.errors import UserError
@@ -24,6 +23,7 @@ from pretrain.tasks.kinds.metrics import f1_by_name, f1_metrics
 from pretrain.tasks.read.examples import Examples
 from pretrain.tasks.read.tagged_sentences import OUTSIDE, read_tagged_sentences
 from pretrain.tasks.runner import Runner
+from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import Scores, Task, Tokenized, listed
 

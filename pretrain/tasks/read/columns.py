@@ -6,10 +6,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from pretrain.config.commands import TaskSettings
 from pretrain.data import column_key, read_table
 from pretrain.data.read.streams import format_suffix, open_text
 from pretrain.errors import UserError
+from pretrain.tasks.settings import TaskSettings
 
 Row = dict[str, Any]
 

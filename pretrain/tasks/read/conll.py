@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from pretrain.config.commands import TaskSettings
 from pretrain.data import column_key
 from pretrain.data.read.streams import format_suffix, open_text
 from pretrain.errors import UserError
+from pretrain.tasks.settings import TaskSettings
 
 WORD_COLUMNS = ("tokens", "token", "words", "word", "form", "text")
 TAG_COLUMNS = (

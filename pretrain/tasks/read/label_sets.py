@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pretrain.config.commands import TaskSettings
 from pretrain.data import column_key
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.examples import Examples, Splits
 from pretrain.tasks.read.labelled_tables import SEPARATORS, label_key
+from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
 

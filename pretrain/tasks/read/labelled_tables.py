@@ -8,10 +8,10 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from pretrain.config.commands import TaskSettings
 from pretrain.errors import UserError
 from pretrain.tasks.read.columns import cell, rows, text_and_label
 from pretrain.tasks.read.examples import Examples, Splits
+from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
 

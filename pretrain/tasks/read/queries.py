@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.config.commands import TaskSettings
 from pretrain.data import column_key
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.examples import Examples, Splits
 from pretrain.tasks.read.labelled_tables import label_key
+from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from itertools import chain, dropwhile, pairwise
 from pathlib import Path
 
-from pretrain.config.commands import TaskSettings
 from pretrain.data import column_key
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns, conll
 from pretrain.tasks.read.conll import TAG_COLUMNS, WORD_COLUMNS, Sentence
 from pretrain.tasks.read.examples import Examples, Splits
+from pretrain.tasks.settings import TaskSettings
 
 OUTSIDE = "O"
 _PREFIXED = re.compile(r"([BIMESLU])(?:[-_](.+))?", re.IGNORECASE)  # BIO, BIOES, BILOU and BMES

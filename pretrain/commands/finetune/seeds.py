@@ -1,14 +1,15 @@
-"""The `finetune` command: one model's scores on a task, and the fine-tuned model itself."""
+"""Fine-tune one model with each seed, combine the scores, and save the best seed's model."""
 
 import logging
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pretrain.config.commands import FinetuneSettings
+from pretrain.commands.finetune import FinetuneSettings
 from pretrain.model.io import output_folder
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
+from pretrain.store.locate import agree_on_source
 from pretrain.tasks.fine_tuner import FineTuner, Fit
 from pretrain.tasks.kinds.table import open_task
 from pretrain.tasks.results import check_new, rounded, write_rows
@@ -18,14 +19,15 @@ from pretrain.tasks.tuning import merit, metric_of, tune
 log = logging.getLogger(__name__)
 
 
-def finetune(location: str, settings: FinetuneSettings, group: Group) -> dict[str, Any]:
+def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, Any]:
     """Collective. The test file is scored after the last step, and chooses nothing."""
+    source = agree_on_source(settings.model, settings.step, group)
     group.stall_timeout = settings.stall_timeout
     device = take_device(settings.device, group, share=settings.share_gpus)
     group.on_root(lambda: _check_outputs(settings))
     task = open_task(settings, group)
     metric = metric_of(task, settings)
-    tuner = FineTuner(task, Start(location, settings, group, task.embeds_texts), settings, device, group)
+    tuner = FineTuner(task, Start(source.location, settings, group, task.embeds_texts), settings, device, group)
     tuner.warn_of_cuts()
     if tuner.steps:
         rates = " or ".join(
@@ -53,7 +55,8 @@ def finetune(location: str, settings: FinetuneSettings, group: Group) -> dict[st
     _, best, fit = kept
     group.on_root(lambda: _write(tuner, fit, settings, f"{metric} {rounded(scores[best][metric])}"))
 
-    result: dict[str, Any] = rounded(_over_seeds(statistics.fmean, scores)) | {"task": task.name, "metric": metric}
+    result: dict[str, Any] = source.describe() | rounded(_over_seeds(statistics.fmean, scores))
+    result |= {"task": task.name, "metric": metric}
     if len(scores) > 1:
         result["std"] = {
             name: rounded(_over_seeds(statistics.stdev, [own[name] for own in scores])) for name in task.metrics

@@ -13,16 +13,17 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from pretrain.config.commands import CompareSettings
+from pretrain.commands.compare import CompareSettings
+from pretrain.commands.compare.intervals import Measured, interval
+from pretrain.commands.compare.kept import Kept
+from pretrain.commands.compare.show import draw, table
 from pretrain.data.arrays import digest
 from pretrain.data.cache import cache_folder
 from pretrain.errors import DivergedError, UserError
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.store.files import write_json
-from pretrain.tasks.compare.intervals import Measured, interval
-from pretrain.tasks.compare.kept import Kept
-from pretrain.tasks.compare.show import draw, table
+from pretrain.store.locate import agree_on_source
 from pretrain.tasks.fine_tuner import FineTuner
 from pretrain.tasks.kinds.table import open_task
 from pretrain.tasks.results import check_new, new_file, rounded, write_rows
@@ -45,8 +46,9 @@ class _Contender:
     predictions: list[NDArray[Any]]  # each seed's, of the test examples
 
 
-def compare(sources: Sequence[dict[str, Any]], settings: CompareSettings, group: Group) -> dict[str, Any]:
-    """Collective. Each source describes one of the models, with its folder or hub name under "model"."""
+def compare_models(settings: CompareSettings, group: Group) -> dict[str, Any]:
+    """Collective."""
+    sources = [agree_on_source(name, settings.step, group).describe() for name in settings.models]
     group.stall_timeout = settings.stall_timeout
     device = take_device(settings.device, group, share=settings.share_gpus)
     cache, folder = cache_folder(settings.cache_dir, group), settings.output_dir and settings.output_dir.expanduser()

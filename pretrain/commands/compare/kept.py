@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-import pretrain
 from pretrain.data.arrays import digest
 from pretrain.errors import UserError
 from pretrain.store.files import new_file
@@ -15,7 +14,9 @@ from pretrain.tasks.fine_tuner import FineTuner, Fit, Predictions
 
 log = logging.getLogger(__name__)
 
-VERSION = 1  # part of every name. Raise it when the same settings would give other answers
+# Part of every name. Change it when the same settings would give other answers. It does not follow the package's
+# version, or each upgrade would discard the finished fine-tunes.
+_SALT = (1, "0.1.0")
 _DECIDING = {"epochs", "global_batch_size", "micro_batch_size", "warmup_proportion", "weight_decay"}
 
 
@@ -44,7 +45,7 @@ def _name(tuner: FineTuner, rate: float, seed: int) -> str:
         {name: each.fingerprint for name, each in tuner.task.splits.items()},
     )
     training = [tuner.settings.model_dump(include=_DECIDING), tuner.precision, rate, seed] if tuner.steps else None
-    return digest([VERSION, pretrain.__version__, tuner.start.fingerprint, task, data, training])
+    return digest([*_SALT, tuner.start.fingerprint, task, data, training])
 
 
 def _read(path: Path) -> Predictions | None:

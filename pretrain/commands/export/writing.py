@@ -2,10 +2,9 @@
 
 import importlib.util
 
-from pretrain.commands.export import verification
+from pretrain.commands.export import ExportSettings, verification
 from pretrain.commands.export.average import last_checkpoints, load_average
 from pretrain.commands.export.model_card import model_card
-from pretrain.config.commands import ExportSettings
 from pretrain.errors import UserError
 from pretrain.model import Encoder, ModelConfig
 from pretrain.model.classifier import Classifier
@@ -18,7 +17,7 @@ from pretrain.store.files import write_text
 from pretrain.store.locate import Source
 
 
-def export(source: Source, settings: ExportSettings) -> str:
+def write_export(source: Source, settings: ExportSettings) -> str:
     """Returns what to tell the user."""
     as_onnx, alone = settings.format == "onnx", Group()
     if as_onnx:

@@ -4,7 +4,7 @@ import logging
 import math
 from typing import Any
 
-from pretrain.config.commands import EvaluateSettings
+from pretrain.commands.evaluate import EvaluateSettings
 from pretrain.config.data import DataSettings
 from pretrain.data import EvalSet, load_eval_set
 from pretrain.data.read.find_files import list_files
@@ -16,7 +16,7 @@ from pretrain.objectives.evaluation import score
 from pretrain.objectives.mlm import MaskedLM
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
-from pretrain.store.locate import Source
+from pretrain.store.locate import Source, agree_on_source
 from pretrain.tasks.pairs import PairScores, pair_accuracy
 from pretrain.tasks.read.minimal_pairs import read_pairs
 from pretrain.tasks.results import rounded
@@ -29,8 +29,9 @@ log = logging.getLogger(__name__)
 _LENGTH = 128
 
 
-def evaluate(source: Source, settings: EvaluateSettings, group: Group) -> dict[str, Any]:
+def score_model(settings: EvaluateSettings, group: Group) -> dict[str, Any]:
     """Collective. The masks depend on the text and the tokenizer alone, so models that share one can be compared."""
+    source = agree_on_source(settings.model, settings.step, group)
     group.stall_timeout = settings.stall_timeout
     device = take_device(settings.device, group, share=settings.share_gpus)
     list_files(settings.data, group)  # a mistyped path does not wait for the model

@@ -1,1 +1,0 @@
-"""The commands as Python functions, for notebooks and sweeps. `pretrain` itself offers their names."""

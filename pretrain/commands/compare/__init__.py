@@ -1,0 +1,94 @@
+"""The `compare` command: several models on one task, with intervals over seeds and test examples."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from pretrain.cli.call import Model, Result, Row, call, from_keywords
+from pretrain.cli.flags import Usage, parse
+from pretrain.cli.process import show_json
+from pretrain.errors import UserError
+from pretrain.parallel import Group
+from pretrain.tasks.settings import TaskSettings
+
+USAGE = Usage(
+    "compare",
+    positional="models",
+    common="train dev test task text_column label_column metric epochs learning_rate seeds output_dir",
+)
+
+
+class CompareSettings(TaskSettings):
+    """Fine-tune several models with several seeds, and say which are better than the first, with 95% intervals."""
+
+    models: tuple[str, ...] = Field(max_length=100)
+    """Runs' folders, checkpoints, transformers folders or hub names. The first is the baseline."""
+    seeds: int = Field(default=3, ge=1, le=1000)
+    """Fine-tune each model this many times, with the seeds from --seed on."""
+    output_dir: Path | None = None
+    """The folder for the result, its plot and the finished fine-tunes' answers. Default: the cache."""
+
+    @property
+    def tunes(self) -> bool:
+        return bool(self.epochs and not self.learning_rate)
+
+    @model_validator(mode="after")
+    def _has_a_rival(self) -> Self:
+        if len(self.models) < 2:
+            raise ValueError("compare needs at least two models; for one, use finetune --seeds N")
+        return self
+
+
+class ComparedModel(Result):
+    """The first model has no difference and no verdict."""
+
+    model: str
+    step: int | None = None
+    mean: float
+    interval: tuple[float, float]
+    difference: float | None = None
+    difference_interval: tuple[float, float] | None = None
+    verdict: Literal["better", "worse", "unclear"] | None = None
+    scores: list[float]
+    """Each seed's, as are the learning rates and what was tried for them."""
+    learning_rates: list[float | None]
+    tuning: list[list[Row]]
+    means: dict[str, float]
+    """Of all the task's scores."""
+
+
+class CompareResult(Result):
+    version: int
+    task: str
+    metric: str
+    models: list[ComparedModel]
+    seeds: list[int]
+    train_examples: int | None = None
+    dev_examples: int | None = None
+    test_examples: int
+    plot: Path
+
+
+def compare(*models: Model | Sequence[Model], **settings: Any) -> CompareResult:
+    """Fine-tune each model with several seeds, and judge it against the first. See `pretrain compare --help`.
+
+    The models are given one by one, as one list, or as `models=[...]`.
+    """
+    if models and "models" in settings:
+        raise UserError("give the models by position or as models=, not both")
+    given = from_keywords(CompareSettings, {"models": models[0] if len(models) == 1 else models} | settings)
+    with call() as group:
+        return CompareResult(**_run(given, group))
+
+
+def main(argv: list[str], group: Group) -> int:
+    show_json(_run(parse(CompareSettings, argv, USAGE), group), group)
+    return 0
+
+
+def _run(settings: CompareSettings, group: Group) -> dict[str, Any]:
+    from pretrain.commands.compare.comparison import compare_models
+
+    return compare_models(settings, group)

@@ -1,0 +1,99 @@
+"""The `finetune` command."""
+
+from pathlib import Path
+from typing import Any
+
+from pretrain.cli.call import Model, Result, Row, call, from_keywords
+from pretrain.cli.flags import Usage, parse
+from pretrain.cli.process import show_json
+from pretrain.config.saved_model import OneModelSettings
+from pretrain.parallel import Group
+from pretrain.tasks.settings import TaskSettings
+
+USAGE = Usage(
+    "finetune",
+    positional="model",
+    common="train dev test task text_column label_column epochs learning_rate global_batch_size seeds predictions "
+    "output_dir",
+)
+
+
+class FinetuneSettings(TaskSettings, OneModelSettings):
+    """Train a model on labelled examples, and print its scores on others as one JSON object."""
+
+    output_dir: Path | None = None
+    """Save the model in this new or empty folder, for stock transformers or sentence-transformers."""
+
+
+class FinetuneResult(Result):
+    """A score that the task does not have is None. With several seeds, the scores are means."""
+
+    model: str
+    step: int | None = None
+    task: str
+    metric: str
+
+    accuracy: float | None = None
+    majority_accuracy: float | None = None
+    f1: float | None = None
+    macro_f1: float | None = None
+    precision: float | None = None
+    recall: float | None = None
+    matthews: float | None = None
+    pearson: float | None = None
+    spearman: float | None = None
+    rmse: float | None = None
+    ndcg_at_10: float | None = None
+    mrr_at_10: float | None = None
+    recall_at_1: float | None = None
+    recall_at_10: float | None = None
+    recall_at_100: float | None = None
+
+    by_type: dict[str, Row] | None = None
+    by_label: dict[str, Row] | None = None
+    dev: dict[str, float | None] | None = None
+    std: dict[str, float | None] | None = None
+    seeds: list[Row] | None = None
+    tuning: list[Row] | None = None
+
+    classes: list[str] | None = None
+    labels: list[str] | None = None
+    tags: list[str] | None = None
+    text_columns: list[str] | None = None
+    label_column: str | None = None
+    label_columns: list[str] | None = None
+    max_seq_length: int
+    train_examples: int | None = None
+    train_truncated: int | None = None
+    dev_examples: int | None = None
+    dev_truncated: int | None = None
+    test_examples: int
+    test_truncated: int
+    test_passages: int | None = None
+    steps: int
+    learning_rate: float | None
+    seed: int
+
+    @property
+    def score(self) -> float | None:
+        """The test's value of `metric`."""
+        value: float | None = getattr(self, self.metric)
+        return value
+
+
+def finetune(model: Model, **settings: Any) -> FinetuneResult:
+    """Train a model on the labelled file `train`, and score it on `test`. See `pretrain finetune --help`."""
+    given = from_keywords(FinetuneSettings, settings | {"model": model})
+    with call() as group:
+        return FinetuneResult(**_run(given, group))
+
+
+def main(argv: list[str], group: Group) -> int:
+    show_json(_run(parse(FinetuneSettings, argv, USAGE), group), group)
+    return 0
+
+
+def _run(settings: FinetuneSettings, group: Group) -> dict[str, Any]:
+    from pretrain.commands.finetune.seeds import finetune_each_seed
+
+    return finetune_each_seed(settings, group)

@@ -1,0 +1,93 @@
+"""The flags that finetune and compare share."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from pretrain.config.saved_model import ReadingSettings, as_in_training
+from pretrain.config.settings import flag
+
+
+class LabelledDataSettings(ReadingSettings):
+    """Labelled examples"""
+
+    train: Path | None = None
+    """The examples to learn from: a TSV, CSV, JSON Lines, Parquet, CoNLL or SQuAD file."""
+    dev: Path | None = None
+    """Examples that choose the learning rate, and which seed's model is saved."""
+    test: Path
+    """The examples to score, with the same columns."""
+    task: Literal["classes", "score", "labels", "tags", "search"] | None = None
+    """A class, a score or several labels for each text, a tag for each word, or a passage for each query.
+    Default: what the file looks like."""
+    text_column: tuple[str, ...] = Field(default=(), max_length=2)
+    """The column of the text or the words, or the two of a pair or of a query and its passage. Default: by name."""
+    label_column: str | None = None
+    """The column that holds the class, the score, the labels, the tags or the relevance. Default: found by name."""
+    no_header: bool = False
+    """The files begin with an example, and columns are given by number, from 1."""
+    tag_names: tuple[str, ...] = ()
+    """What the tags 0, 1, 2... stand for, in files that have numbers for tags."""
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """Those that are given, the one to learn from first."""
+        return {name: path.expanduser() for name in ("train", "dev", "test") if (path := getattr(self, name))}
+
+
+class TaskSettings(LabelledDataSettings):
+    """Fine-tuning"""
+
+    alternatives: ClassVar = (("learning_rate", "learning_rates"),)
+
+    max_seq_length: Annotated[int, Field(ge=8, le=65_536)] | None = None
+    """Longer texts are cut, and counted; tagged sentences are read in windows. Default: the model's, up to 512."""
+    epochs: float = Field(default=3.0, ge=0, le=10_000)
+    """Passes over the training examples. With 0, --task search only scores, and needs no --train."""
+    global_batch_size: int = Field(default=32, gt=0, le=2**20)
+    """Examples in a step, over all ranks and micro-batches."""
+    micro_batch_size: PositiveInt | None = None
+    """The most examples in a micro-batch. Default: about 4,096 tokens."""
+    learning_rate: PositiveFloat | None = None
+    """The peak rate. Default: finetune takes it from the task and the model's width, and compare tries a few."""
+    learning_rates: tuple[PositiveFloat, ...] = Field(default=(), max_length=100)
+    """Try these rates with each seed, and take the best on --dev, or else on a held-out part of --train."""
+    metric: str | None = None
+    """The score that chooses and compares, such as macro_f1. Default: the task's usual one."""
+    warmup_proportion: float = Field(default=0.1, ge=0, le=1)
+    """The share of the steps over which the rate rises from 0. It then falls in a straight line."""
+    weight_decay: float = as_in_training("weight_decay")
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None = as_in_training("dropout")
+    precision: Literal["fp16", "bf16", "fp32"] | None = None
+    """Of the matrix products in training; the test is in fp32. Default: fp16 on GPUs, fp32 on CPUs."""
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """Decides the new head's weights, the order of examples and dropout."""
+    seeds: int = Field(default=1, ge=1, le=1000)
+    """Fine-tune this many times, with the seeds from --seed on, and give the means."""
+    predictions: Path | None = None
+    """Write the answers to the test examples to this new file: JSON Lines, or a table if it ends in .csv or .tsv."""
+
+    @property
+    def all_seeds(self) -> range:
+        return range(self.seed, self.seed + (self.seeds if self.epochs else 1))
+
+    @property
+    def tunes(self) -> bool:
+        """Whether the learning rate is to be chosen."""
+        return bool(self.epochs and self.learning_rates)
+
+    @property
+    def training_flags(self) -> list[str]:
+        """Those that were given and that only training uses."""
+        in_scoring = {"max_seq_length", "epochs", "micro_batch_size", "metric", "predictions"}
+        own = TaskSettings.model_fields.keys() - LabelledDataSettings.model_fields.keys()
+        return [flag(name) for name in sorted(self.model_fields_set & own - in_scoring)]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.epochs and self.train is None:
+            raise ValueError("--train is required")
+        if self.learning_rate and self.learning_rates:
+            raise ValueError("give --learning-rate or --learning-rates, not both")
+        return self
