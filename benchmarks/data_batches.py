@@ -52,7 +52,7 @@ def write_corpus(folder: Path, samples: int) -> None:
     (np.arange(documents + 1) * length).tofile(folder / "documents.bin")
     draw(0, np.arange(documents)).tofile(folder / "hashes.bin")
     np.array([documents * length, 0, 0, 0, 0, 0]).tofile(folder / "counts.bin")
-    write_manifest(folder, {"dtype": "<u2", "fingerprint": "synthetic"}, tokenizer)
+    write_manifest(folder, {"dtype": "<u2", "fingerprint": "synthetic", "characters": None}, tokenizer)
     # Hashing 250 GB of zeros would take many minutes. Every whole block has the checksum just written.
     manifest, sums = json.loads((folder / "manifest.json").read_text()), (folder / "checksums.bin").read_bytes()
     blocks = 2 * documents * length // 4096

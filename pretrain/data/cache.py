@@ -41,7 +41,7 @@ def damaged(path: Path, problem: str) -> Damaged:
 
 
 def cache_folder(chosen: Path | None, group: Group) -> Path:
-    """Collective."""
+    """Collective. The chosen or the default cache folder, which is made if need be."""
     return Path(group.on_root(lambda: str(_open_cache(chosen))))
 
 
@@ -49,7 +49,7 @@ def _open_cache(chosen: Path | None) -> Path:
     folder = (chosen or default_cache_dir()).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not any(folder.iterdir()):  # the standard mark of a cache; a folder with other content is not only that
+        if not any(folder.iterdir()):  # backup programs skip a folder with this tag, so one with other files gets none
             write_text(folder / "CACHEDIR.TAG", "Signature: 8a477f597d28d172789f06886806bc55\n")
     except OSError as error:
         raise UserError(f"cannot write the cache {folder}: {error.strerror}; choose another with --cache-dir") from None
@@ -61,16 +61,12 @@ def work_folder(final: Path) -> Path:
     return final.with_name(f".{final.name}.partial")
 
 
-def is_sealed(folder: Path) -> bool:
-    return (folder / SEAL).is_file()
-
-
 def is_built(final: Path, check: Check | None = None) -> bool:
-    """Whether `final` is there and sound. One that is not is removed. With no seal, only `check` can vouch for it."""
+    """Whether `final` exists, matches its list of files, and passes `check`. A damaged folder is removed."""
     if not final.exists():
         return False
     try:
-        is_sound = not (final / _MARK).exists() and (_matches_seal(final) if is_sealed(final) else check is not None)
+        is_sound = not (final / _MARK).exists() and _matches_seal(final)
         if is_sound and check:
             check(final)
     except Damaged:
@@ -85,10 +81,10 @@ def is_built(final: Path, check: Check | None = None) -> bool:
 
 
 def build_once(final: Path, write: Callable[[Path], object], check: Check | None = None) -> None:
-    """Have `write` fill a folder, which then becomes `final` in one step, unless that is there and sound.
+    """Have `write` fill a folder, which then becomes `final` in one step, unless `final` exists undamaged.
 
-    It takes no lock, as shared file systems may have none. Jobs that race build the same content, and the first to
-    finish clears away the work of all, which makes the others fail once there is nothing left for them to do.
+    It takes no lock, as shared file systems may have none. Jobs that race build the same content. The first to
+    finish removes the working folder of all, and `working_on` drops the errors that this causes in the others.
     """
     if is_built(final, check):
         return
@@ -118,7 +114,7 @@ def working_on(final: Path) -> Iterator[None]:
 
 
 def contents(folder: Path) -> dict[str, int | str]:
-    """What tells each file: a digest or, for arrays, which have checksums of their own, a size."""
+    """Each file's digest or, for arrays, which have checksums of their own, its size."""
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and not path.name.startswith("."))
     return {
         path.relative_to(folder).as_posix(): path.stat().st_size if path.suffix == ".bin" else file_digest(path)
@@ -134,7 +130,7 @@ def _matches_seal(folder: Path) -> bool:
 
 
 def read_record(path: Path, version: int, *keys: str) -> dict[str, Any]:
-    """A JSON file of ours with these keys, unless it is damaged or from a later release."""
+    """A JSON record that must have these keys, and a format version of at most `version`."""
     if not path.parent.exists():
         raise Damaged(f"{path} is missing: all nodes must see the same data and --cache-dir")
     try:

@@ -26,7 +26,7 @@ SMALL = 32 << 20  # bytes that are checked whole when they are opened, in a few 
 
 
 def write_checksums(folder: Path) -> dict[str, Any]:
-    """Of the folder's .bin files. Returns what their record must hold."""
+    """Write the checksums of the folder's .bin files. Returns the keys that `StoredArrays` needs in its record."""
     paths = sorted(path for path in folder.glob("*.bin") if path.name != _FILE)
     with (folder / _FILE).open("wb") as sums:
         for path in paths:
@@ -37,7 +37,7 @@ def write_checksums(folder: Path) -> dict[str, Any]:
 
 
 class StoredArrays:
-    """The arrays of one folder. Those of the first release have sizes, but no checksums."""
+    """The arrays of one folder. If the record's `checksums` is None, only their sizes are checked."""
 
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
         self.folder, sizes = folder, dict(record["sizes"])
@@ -45,9 +45,9 @@ class StoredArrays:
         self.checks: list[Callable[[], object]] = []  # together, they read and check everything
         bounds = [0, *accumulate(-(-size // _BLOCK) for size in sizes.values())]
         self._firsts = dict(zip(sizes, bounds, strict=False))
-        if "checksums" in record:
+        if record["checksums"]:
             sizes[_FILE] = 4 * bounds[-1]
-        # An interrupted copy, or a scratch file system's purge, must not pass for less data.
+        # An interrupted copy, or a scratch file system's purge, must not be taken for a smaller corpus.
         for name, size in sizes.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 raise damaged(folder / name, "is missing or cut short")
@@ -68,7 +68,7 @@ class StoredArrays:
 
 
 def check_if_small(folders: Sequence[StoredArrays], share: float = 1) -> None:
-    """Damage is then found before anything starts, and batches pay nothing. They may take a `share` of the time."""
+    """Check all of the arrays now if they hold at most `share` of `SMALL` bytes, so damage is found before training."""
     if sum(each.size for each in folders) <= SMALL * share:
         for check in (check for each in folders for check in each.checks):
             check()
@@ -81,7 +81,7 @@ class Checked:
         self.path, self.unchecked = path, values
         self._shift = _BITS - (values.itemsize.bit_length() - 1)
         self._bytes = values.view(np.uint8).data
-        self._left = 0 if sums is None else -(-values.nbytes // _BLOCK)  # blocks; at 0, reading costs nothing more
+        self._left = 0 if sums is None else -(-values.nbytes // _BLOCK)  # unchecked blocks; at 0, reads skip all checks
         self._sums = np.empty(0, np.uint32) if sums is None else sums
         self._marks = mmap.mmap(-1, self._left or 1)  # a byte a block; the system gives its pages as they are touched
         self._seen = np.frombuffer(self._marks, dtype=bool)
@@ -109,7 +109,7 @@ class Checked:
         return self.unchecked
 
     def searchsorted(self, values: Any, side: Literal["left", "right"]) -> Ints:
-        """A binary search ends between two values that it has compared. If they are sound, so is its answer."""
+        """Only the two values around each result are checked: if they are undamaged, the result is right."""
         places: Ints = self.unchecked.searchsorted(values, side)
         if self._left:
             self[np.append(np.maximum(places - 1, 0), np.minimum(places, len(self) - 1))]

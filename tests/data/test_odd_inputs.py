@@ -215,23 +215,12 @@ def test_a_stray_file_never_stands_for_the_whole_folder(tmp_path):
         find_files(str(tmp_path / "corpora"))
 
 
-@pytest.mark.parametrize("conventions", [1, 2])
 @pytest.mark.parametrize("pattern", ["", "**/*.txt", "**/*"])
-def test_our_own_output_does_not_come_back_as_data(pattern, conventions, tmp_path):
+def test_our_own_output_does_not_come_back_as_data(pattern, tmp_path):
     save(tmp_path / "a.txt", "Text.")
-    before = find_files(str(tmp_path / pattern), conventions)
+    before = find_files(str(tmp_path / pattern))
     save(tmp_path / "runs" / "one" / "checkpoints" / "step-1" / "vocab.txt", "[PAD]")
-    assert find_files(str(tmp_path / pattern), conventions, leave_out=[tmp_path / "runs" / "one"]) == before
-
-
-def test_the_first_conventions_keep_their_reading_and_say_that_it_is_wrong(tmp_path, caplog):
-    save(tmp_path / "v1" / "wiki_00", LINES)
-    (tmp_path / "latest").symlink_to("v1")
-    assert read(tmp_path, conventions=1) == [" ".join(LINES.split())] * 2
-    assert read(save(tmp_path / ".a.csv", NO_HEADER), conventions=1, text_column="2") == ["3"]
-    load(data=(str(tmp_path),), conventions=1)
-    for warning in ("keeps the 2 inputs", "a new run would read it as jsonl", "line 2 is taken for the header"):
-        assert warning in caplog.text
+    assert find_files(str(tmp_path / pattern), leave_out=[tmp_path / "runs" / "one"]) == before
 
 
 @pytest.mark.parametrize(

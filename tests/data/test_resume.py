@@ -45,9 +45,8 @@ def test_with_its_cache_purged_or_cut_short(pattern, harm, flags, tmp_path):
     assert assert_resumes(flags, tmp_path / "run", spoil) == unbroken(flags, tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize(("pattern", "conventions"), [("", 2), ("**/*.txt", 2), ("**/*.txt", 1)])
-def test_with_its_output_inside_its_data(pattern, conventions, flags, tmp_path):
+@pytest.mark.parametrize("pattern", ["", "**/*.txt"])
+def test_with_its_output_inside_its_data(pattern, flags, tmp_path):
     flags[flags.index("--data") + 1] /= pattern
-    flags += ["--conventions", conventions]
     expected = unbroken(flags, tmp_path / "unbroken")
     assert assert_resumes(flags, tmp_path / "text" / "runs" / "one") == expected

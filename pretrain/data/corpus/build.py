@@ -26,7 +26,7 @@ from pretrain.data.cache import build_once, is_built, work_folder, working_on
 from pretrain.data.checksums import check_if_small
 from pretrain.data.corpus.duplicates import first_copies
 from pretrain.data.corpus.storage import Chunk, Corpus, token_dtype, write_documents, write_manifest
-from pretrain.data.read.documents import Fragment, in_batches, in_groups, read_fragments, reading_key
+from pretrain.data.read.documents import READERS, Fragment, in_batches, in_groups, read_fragments, reading_key
 from pretrain.data.read.find_files import File
 from pretrain.data.tokenize.encode import encode
 from pretrain.data.tokenize.parity import check_ids
@@ -41,15 +41,16 @@ CHUNK = 1 << 22  # characters
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples cover [0, 1) evenly, however few are taken
 
 
-def corpus_key(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer) -> str:
+def corpus_key(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer, readers: int = READERS) -> str:
+    """A hash of all that decides a corpus's content. It names the corpus in the cache."""
     training = None if settings.tokenizer else [settings.vocab_size, settings.cased]
-    return digest([reading_key(files, settings), tokenizer.fingerprint, training, settings.deduplicate])
+    return digest([reading_key(files, settings, readers), tokenizer.fingerprint, training, settings.deduplicate])
 
 
 def build_corpus(
     folder: Path, files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer, group: Group
 ) -> None:
-    """Collective. Does nothing if `folder` is there and sound."""
+    """Collective. Does nothing if `folder` exists and is undamaged."""
     if group.on_root(lambda: is_built(folder, _check)):
         return
     group.on_root(lambda: _check_tokenizer(files, settings, tokenizer))
@@ -84,8 +85,8 @@ def _tokenize_share(
 ) -> Counter[int]:
     """Tokenize this rank's chunks. Returns the number of chunks in each part that it read.
 
-    Ranks own equal stretches of the input's bytes. Those whose stretches meet a part all read it, which is cheap
-    beside tokenizing, and take its chunks in proportion.
+    Each rank owns an equal range of the input's bytes. Every rank whose range overlaps a part reads the whole part,
+    which costs little beside tokenizing, and tokenizes a share of its chunks in proportion to the overlap.
     """
     work.mkdir(parents=True, exist_ok=True)
     bounds = [0, *accumulate(sum(file.size + 1 for file in part) for part in parts)]
@@ -144,7 +145,7 @@ def _read_chunk(path: Path) -> dict[str, NDArray[Any]] | None:
 
 
 def _read_chunks(paths: list[Path], characters: Ints) -> Iterator[Chunk]:
-    """Adds to `characters` [2]: all but spaces, and those that became unknown tokens."""
+    """Adds two counts to `characters`: all characters except spaces, and those that became unknown tokens."""
     for path in paths:
         if not (arrays := _read_chunk(path)):
             cause = (
@@ -184,6 +185,7 @@ def _join(
         "keep_whitespace": settings.keep_whitespace,
         "files": len(files),
         "first_file": Path(files[0].path).name,
+        "readers": READERS,
         "inputs": corpus_key(files, settings, tokenizer),
     }
     write_manifest(folder, facts, tokenizer)

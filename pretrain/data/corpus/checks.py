@@ -1,4 +1,4 @@
-"""Signs that a corpus was not read as its owner meant."""
+"""Warnings about a corpus that does not suit its tokenizer or the objective."""
 
 import logging
 from collections.abc import Sequence
@@ -21,15 +21,17 @@ def unknown_rate(counts: Ints, tokenizer: Tokenizer) -> float:
 
 
 def lost_share(corpus: Corpus) -> float | None:
-    """The share of the characters that became unknown tokens, spaces aside. Version 1 did not count them."""
+    """The share of the characters that became unknown tokens, spaces aside. None if they were not counted."""
     facts = corpus.manifest
-    return min(facts["unknown_characters"] / max(facts["characters"], 1), 1) if "characters" in facts else None
+    if facts["characters"] is None:
+        return None
+    return float(min(facts["unknown_characters"] / max(facts["characters"], 1), 1))
 
 
 def check_fit(name: str, corpora: Sequence[Corpus], tokenizer: Tokenizer, strict: bool) -> None:
     """Warn of much unknown text. With `strict`, refuse a corpus that is mostly unknown.
 
-    One unknown token may stand for a whole protein, so characters tell more than tokens.
+    One unknown token may stand for a whole protein, so the share of characters is checked too.
     """
     tokens = max(unknown_rate(corpus.counts, tokenizer) for corpus in corpora)
     characters = max(lost_share(corpus) or 0 for corpus in corpora)

@@ -1,4 +1,4 @@
-"""Opening the corpora that files stand for, which are built if the cache lacks them."""
+"""Opening the corpora of input files. Raw files are tokenized into the cache first, if it lacks them."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -7,7 +7,7 @@ from pathlib import Path
 from pretrain.config.data import CorpusSettings
 from pretrain.data.checksums import check_if_small
 from pretrain.data.corpus.build import build_corpus, corpus_key
-from pretrain.data.corpus.storage import Corpus, check_tokenizer_files
+from pretrain.data.corpus.storage import Corpus
 from pretrain.data.read.find_files import File
 from pretrain.data.tokenize.loading import load_tokenizer
 from pretrain.data.tokenize.tokenizer import Tokenizer
@@ -18,7 +18,7 @@ from pretrain.parallel import Group
 def open_corpora(
     files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer, cache: Path, group: Group
 ) -> list[Corpus]:
-    """Collective. A corpus for each prepared folder, and one for each run of raw files, from the cache if there."""
+    """Collective. A corpus for each prepared folder, and one for each group of consecutive raw files."""
     folders = []
     for is_prepared, run in groupby(files, key=lambda file: file.is_prepared):
         if is_prepared:
@@ -41,13 +41,13 @@ def _open(folder: Path, settings: CorpusSettings, tokenizer: Tokenizer) -> Corpu
     manifest = corpus.manifest
     # The stored fingerprint saves loading the tokenizer, but another release of `tokenizers` may give another.
     if tokenizer.fingerprint != manifest["tokenizer"]:
-        check_tokenizer_files(folder)
+        corpus.check_tokenizer_files()
         if load_tokenizer(folder / "tokenizer").fingerprint != tokenizer.fingerprint:
             raise UserError(
                 f"{folder} was prepared with another tokenizer than this run's: "
                 "prepare it again with the --tokenizer of the model or of the other data"
             )
-    if settings.keep_whitespace and not manifest.get("keep_whitespace"):
+    if settings.keep_whitespace and not manifest["keep_whitespace"]:
         raise UserError(f"{folder} was prepared without its whitespace: prepare it again with --keep-whitespace")
     if settings.deduplicate and manifest["duplicates"] and not manifest["deduplicated"]:
         raise UserError(f"{folder} was prepared with its duplicates: prepare it again with --deduplicate")

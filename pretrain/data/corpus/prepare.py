@@ -9,7 +9,7 @@ from pretrain.config.data import CorpusSettings
 from pretrain.data.cache import cache_folder
 from pretrain.data.checksums import check_if_small
 from pretrain.data.corpus.build import build_corpus, corpus_key
-from pretrain.data.corpus.storage import Corpus, check_tokenizer_files
+from pretrain.data.corpus.storage import Corpus
 from pretrain.data.read.find_files import File, list_files, merged
 from pretrain.data.read.folders import CACHE_ENTRY, MANIFEST, UNFINISHED, is_corpus
 from pretrain.data.tokenize.choose import find_tokenizer
@@ -23,7 +23,7 @@ from pretrain.store.files import sync
 log = logging.getLogger(__name__)
 
 _WRITTEN = ("tokens.bin", "documents.bin", "hashes.bin", "counts.bin", "checksums.bin", "tokenizer", MANIFEST)
-_MOVING = "moving-in"  # once this is in the working folder, files with those names are ours
+_MOVING = "moving-in"  # a marker in the working folder: the `_WRITTEN` files in the output folder are from our move
 _LOGS = (".log", ".out", ".err")
 
 
@@ -52,10 +52,11 @@ def _is_done(files: list[File], settings: CorpusSettings, folder: Path) -> bool:
     if (folder / MANIFEST).exists() and is_corpus(folder):
         corpus = Corpus(folder)
         check_if_small([corpus.arrays])
-        check_tokenizer_files(folder)
+        corpus.check_tokenizer_files()
         tokenizer = load_tokenizer(settings.tokenizer or folder, settings.cased)
         is_same_type = settings.tokenizer or type_to_train(files, settings) == tokenizer.model_type
-        if corpus.manifest["inputs"] != corpus_key(files, settings, tokenizer) or not is_same_type:
+        inputs = corpus_key(files, settings, tokenizer, corpus.manifest["readers"])
+        if corpus.manifest["inputs"] != inputs or not is_same_type:
             raise UserError(
                 f"{folder} holds a corpus prepared from other files or settings, or the files have changed since: "
                 "delete it or choose another --output-dir"
@@ -69,7 +70,7 @@ def _is_done(files: list[File], settings: CorpusSettings, folder: Path) -> bool:
 
 
 def _in_the_way(folder: Path) -> str | None:
-    """A name in the folder that is not ours, and that we would replace or that shows it to be in other use."""
+    """The name of a user's file that `prepare` would replace, or that shows that the folder has another use."""
     work = folder / UNFINISHED
     names = sorted(each.name for each in folder.iterdir()) if folder.exists() else []
     if UNFINISHED not in names:

@@ -5,7 +5,7 @@ tokens.bin      the ids of all documents end to end, as uint16 or uint32
 documents.bin   int64 [documents + 1]: where each document starts
 hashes.bin      uint64 [documents]: a hash of each document's ids
 counts.bin      int64 [vocabulary]: how often each id occurs
-checksums.bin   of those four, by block; version 1 has none
+checksums.bin   of those four, by block, unless the manifest's `checksums` is None
 tokenizer/
 """
 
@@ -23,6 +23,7 @@ from pretrain.data.checksums import Checked, StoredArrays, write_checksums
 from pretrain.data.read.folders import FORMAT, MANIFEST
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.store.files import write_json
+from pretrain.store.migrations.corpora import migrate_manifest
 
 VERSION = 2
 BLOCK = 1 << 18  # documents handled at a time
@@ -33,7 +34,8 @@ Chunk = tuple[NDArray[Any], Ints]  # token ids, and the places among them at whi
 class Corpus:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = read_record(folder / MANIFEST, VERSION, "sizes", "fingerprint", "dtype", "tokenizer")
+        stored = read_record(folder / MANIFEST, VERSION, "sizes", "fingerprint", "dtype", "tokenizer")
+        self.manifest = migrate_manifest(stored)
         self.fingerprint: str = self.manifest["fingerprint"]
         try:
             self.arrays = StoredArrays(folder, self.manifest)
@@ -43,9 +45,15 @@ class Corpus:
             self.counts: Ints = self.arrays.read("counts.bin", "<i8")
         except (KeyError, TypeError, ValueError):
             raise damaged(folder / MANIFEST, "is damaged") from None
-        if "checksums" not in self.manifest:
+        if not self.manifest["checksums"]:
             self.tokens = _CountedTokens(self.tokens, self.counts)
             self.arrays.checks += [self.tokens.whole, self._check_offsets]
+
+    def check_tokenizer_files(self) -> None:
+        """If one of its files were missing, the rest might load as another tokenizer."""
+        now = contents(self.folder / "tokenizer")
+        if changed := [name for name, value in self.manifest["tokenizer_files"].items() if now.get(name) != value]:
+            raise damaged(self.folder / "tokenizer", f"has lost or changed its {changed[0]}")
 
     def _check_offsets(self) -> None:
         offsets = self.offsets.whole()
@@ -53,7 +61,7 @@ class Corpus:
             raise self.offsets.damage("is damaged")
 
     def blocks(self) -> Iterator[tuple[Ints, Ints, Keys]]:
-        """The start, length and hash of every document, some at a time."""
+        """The start, length and hash of every document, `BLOCK` documents at a time."""
         for first in range(0, len(self.hashes), BLOCK):
             offsets = self.offsets[first : first + BLOCK + 1]
             yield offsets[:-1], np.diff(offsets), self.hashes[first : first + BLOCK]
@@ -70,7 +78,7 @@ class Corpus:
 
 
 class _CountedTokens(Checked):
-    """Version 1 has no checksums, but its counts tell which ids can occur. Zeroed bytes are padding, which cannot."""
+    """Tokens without checksums, checked against counts.bin. Zeroed bytes read as padding, whose count is 0."""
 
     def __init__(self, tokens: Checked, counts: Ints) -> None:
         super().__init__(tokens.path, tokens.unchecked, None)
@@ -88,13 +96,6 @@ class _CountedTokens(Checked):
             raise self.damage("is damaged: its ids are not those that were counted")
         self._is_counted = True
         return self.unchecked
-
-
-def check_tokenizer_files(folder: Path) -> None:
-    """Of a prepared corpus. Without one of its files, the rest might load as another tokenizer."""
-    stored, now = read_record(folder / MANIFEST, VERSION).get("tokenizer_files", {}), contents(folder / "tokenizer")
-    if changed := [name for name, value in stored.items() if now.get(name) != value]:
-        raise damaged(folder / "tokenizer", f"has lost or changed its {changed[0]}")
 
 
 def token_dtype(vocab_size: int) -> str:
@@ -144,8 +145,12 @@ def write_documents(folder: Path, chunks: Iterable[Chunk], tokenizer: Tokenizer)
 
 def write_manifest(folder: Path, facts: dict[str, Any], tokenizer: Tokenizer) -> None:
     tokenizer.save(folder / "tokenizer")
-    about_tokenizer: dict[str, Any] = {"vocab_size": tokenizer.vocab_size, "tokenizer": tokenizer.fingerprint}
-    about_tokenizer["tokenizer_files"] = contents(folder / "tokenizer")
-    write_json(
-        folder / MANIFEST, {"format": FORMAT, "version": VERSION, **facts, **about_tokenizer, **write_checksums(folder)}
-    )
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        **facts,
+        "vocab_size": tokenizer.vocab_size,
+        "tokenizer": tokenizer.fingerprint,
+        "tokenizer_files": contents(folder / "tokenizer"),
+    }
+    write_json(folder / MANIFEST, manifest | write_checksums(folder))

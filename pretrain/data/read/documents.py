@@ -34,18 +34,11 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 READERS = 2
 
 
-def reading_key(files: Sequence[File], settings: CorpusSettings) -> str:
-    """Changes when the text that these files give may have changed."""
-    key = [
-        READERS,
-        _CHUNK,
-        files,
-        settings.text_column.casefold(),
-        settings.encoding,
-        settings.document_break,
-    ]
-    later = [settings.data_format, settings.no_header, settings.keep_whitespace]
-    return digest(key + later if any(later) else key)  # without them, the first release's caches keep their names
+def reading_key(files: Sequence[File], settings: CorpusSettings, readers: int = READERS) -> str:
+    """Changes when the text that these files give may have changed. It is stored, so its layout must stay."""
+    key = [readers, _CHUNK, files, settings.text_column.casefold(), settings.encoding, settings.document_break]
+    optional = [settings.data_format, settings.no_header, settings.keep_whitespace]
+    return digest(key + optional if any(optional) else key)
 
 
 def read_fragments(files: Iterable[File], settings: CorpusSettings) -> Iterator[Fragment]:

@@ -13,6 +13,7 @@ from pretrain.data.read.folders import MANIFEST, Listing
 from pretrain.data.read.streams import first_line, read_json_object
 from pretrain.errors import UserError
 from pretrain.parallel import Group
+from pretrain.store.migrations.corpora import migrate_manifest
 from pretrain.units import counted
 
 log = logging.getLogger(__name__)
@@ -138,9 +139,9 @@ def _beside_text(argument: str, files: list[File], is_folder: bool) -> dict[File
     for corpus in corpora:
         is_copy = False
         with suppress(OSError, UserError, KeyError, TypeError):
-            manifest = read_json_object(Path(corpus.path, MANIFEST))
-            # Version 1 does not name its first file. No compressor gets text below half a byte a token.
-            is_copy = manifest["first_file"] in names if "first_file" in manifest else size > manifest["tokens"] / 2
+            manifest = migrate_manifest(read_json_object(Path(corpus.path, MANIFEST)))
+            # Without a name, judge by size: no compressor gets text below half a byte a token.
+            is_copy = manifest["first_file"] in names if manifest["first_file"] else size > manifest["tokens"] / 2
         if is_copy:
             copies[corpus] = "prepared from this text"
         elif is_folder:

@@ -3,7 +3,7 @@
 pieces.bin    int64 [pieces]: start << 17 | length, in the order of samples, a sample's longest piece first
 samples.bin   int64 [samples + 1]: each sample's first piece
 ends.bin      int64 [spans]: where each stretch of usable text ends
-checksums.bin of those three, by block; version 1 has none
+checksums.bin of those three, by block
 """
 
 import bisect

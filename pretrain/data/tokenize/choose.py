@@ -8,13 +8,12 @@ from pathlib import Path
 
 from pretrain.config.data import LARGEST_VOCABULARY, CorpusSettings
 from pretrain.data.arrays import digest
-from pretrain.data.cache import Damaged, build_once, is_sealed
+from pretrain.data.cache import build_once
 from pretrain.data.read.documents import reading_key
 from pretrain.data.read.find_files import File
-from pretrain.data.read.streams import read_json_object
 from pretrain.data.tokenize.loading import load_tokenizer
 from pretrain.data.tokenize.source import locate
-from pretrain.data.tokenize.tokenizer import CONFIG, Tokenizer
+from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.data.tokenize.train_vocabulary import train_tokenizer
 from pretrain.errors import UserError
 from pretrain.parallel import Group
@@ -47,7 +46,7 @@ def find_tokenizer(files: Sequence[File], settings: CorpusSettings, cache: Path,
             *filter(None, [settings.tokenizer_type]),
         ]
         folder = cache / "tokenizers" / digest(key)
-        build_once(folder, lambda into: train_tokenizer(files, settings).save(into), _check_unsealed)
+        build_once(folder, lambda into: train_tokenizer(files, settings).save(into))
         return str(folder)
 
     folder = Path(group.on_root(choose))
@@ -80,16 +79,6 @@ def _check_given(tokenizer: Tokenizer, settings: CorpusSettings) -> None:
         log.warning("--cased has no effect: the tokenizer is given, and turns text to lower case")
 
 
-def _check_unsealed(folder: Path) -> None:
-    """The first release did not list a folder's contents. Without either file, another tokenizer would load."""
-    if not is_sealed(folder):
-        try:
-            read_json_object(folder / "tokenizer.json")
-            read_json_object(folder / CONFIG)
-        except (OSError, UserError):
-            raise Damaged(f"{folder} is damaged") from None
-
-
 def _copy_in_cache(name: str, settings: CorpusSettings, cache: Path) -> Path:
     """Later runs open the copy, and so need neither the hub nor `transformers`."""
     load = functools.cache(lambda: load_tokenizer(name, settings.cased))
@@ -100,5 +89,5 @@ def _copy_in_cache(name: str, settings: CorpusSettings, cache: Path) -> Path:
         if source.is_word_list and not source.stock_class:
             load()  # for its warnings
     folder = cache / "tokenizers" / digest([*key, 2])
-    build_once(folder, lambda into: load().save(into), _check_unsealed)
+    build_once(folder, lambda into: load().save(into))
     return folder
