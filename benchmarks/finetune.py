@@ -135,10 +135,10 @@ def pairs(options: argparse.Namespace) -> None:
     from pretrain.model.io import pretrained
     from pretrain.parallel import Group
     from pretrain.parallel.devices import take_device
-    from pretrain.tasks.pairs import pair_accuracy
-    from pretrain.tasks.read.minimal_pairs import read_pairs
+    from pretrain.tasks.minimal_pairs import pair_accuracy
+    from pretrain.tasks.read.minimal_pairs import read_minimal_pairs
 
-    name, group, every = options.model, Group(), read_pairs(options.pairs, limit=options.samples)
+    name, group, every = options.model, Group(), read_minimal_pairs(options.pairs, limit=options.samples)
     device = take_device("cpu", group)
     torch.set_num_threads(1)
     config = pretrained.open_config(name, group)

@@ -18,7 +18,7 @@ from pretrain.plan.timeline import Phase, Timeline
 from pretrain.run.micro_batches import micro_batch_count
 from pretrain.run.state import RunState
 from pretrain.run.trainer_setup import optimizer_of
-from pretrain.tasks.read.minimal_pairs import Pairs
+from pretrain.tasks.read.minimal_pairs import MinimalPairs
 from pretrain.trainer import Trainer
 from pretrain.trainer.out_of_memory import halving_until_it_fits
 from pretrain.units import counted
@@ -52,7 +52,7 @@ class Job:
     objective: Objective
     trainer: Trainer
     data_seconds: float  # spent opening the data, tokenizing included
-    pairs: Pairs | None = None  # of --eval-pairs
+    pairs: MinimalPairs | None = None  # of --eval-pairs
     pacer: Pacer = field(default_factory=Pacer)
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pretrain.run.job import Job
-from pretrain.tasks.pairs import pair_accuracy
+from pretrain.tasks.minimal_pairs import pair_accuracy
 
 _AT_ONCE = 64  # pairs for each rank, between two looks for a signal
 

@@ -38,7 +38,7 @@ from pretrain.run.objective_setup import TeacherSource, build_objective, objecti
 from pretrain.run.state import CorpusSize, Identity, RunState
 from pretrain.run.trainer_setup import trainer_of
 from pretrain.store.locate import find_source
-from pretrain.tasks.read.minimal_pairs import Pairs, read_pairs
+from pretrain.tasks.read.minimal_pairs import MinimalPairs, read_minimal_pairs
 from pretrain.trainer.precision import DTYPES
 
 
@@ -106,8 +106,12 @@ def _check_later_phases(phases: Sequence[Settings], config: ModelConfig) -> None
             raise UserError(f"phase {number}: --engine onnxruntime cannot change the rotary bases of its graph")
 
 
-def _minimal_pairs(settings: Settings) -> Pairs | None:
-    return read_pairs(settings.eval_pairs, settings.encoding, settings.eval_samples) if settings.eval_pairs else None
+def _minimal_pairs(settings: Settings) -> MinimalPairs | None:
+    return (
+        read_minimal_pairs(settings.eval_pairs, settings.encoding, settings.eval_samples)
+        if settings.eval_pairs
+        else None
+    )
 
 
 def _device(settings: Settings, group: Group) -> torch.device:

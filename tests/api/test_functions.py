@@ -19,7 +19,7 @@ import pretrain
 from pretrain.model import stock_library
 from tests.helpers import ROOT, cli, launch, metrics, weights
 from tests.published import TEXT, printed, publish
-from tests.tasks import test_finetune, test_labels, test_pairs, test_search, test_tags
+from tests.tasks import test_finetune, test_labels, test_minimal_pairs, test_search, test_tags
 
 
 def keywords(flags):
@@ -83,7 +83,14 @@ def test_a_fine_tune_gives_what_the_command_prints(kind, model, tmp_path, capsys
 
 def test_evaluate_and_compare_give_what_the_commands_print(model, tmp_path, capsys):
     (tmp_path / "a.txt").write_text(TEXT[:2000])
-    flags = ["--data", tmp_path / "a.txt", "--pairs", test_pairs.write(tmp_path / "pairs"), "--objective", "mlm+nsp"]
+    flags = [
+        "--data",
+        tmp_path / "a.txt",
+        "--pairs",
+        test_minimal_pairs.write(tmp_path / "pairs"),
+        "--objective",
+        "mlm+nsp",
+    ]
     result = pretrain.evaluate(model=model, **keywords(flags))
     assert result.to_dict() == printed(capsys, "evaluate", model, *flags) and not result.model_extra
     flags = [*test_search.task(tmp_path)[2:], "--epochs", 0]

@@ -17,8 +17,8 @@ from pretrain.objectives.mlm import MaskedLM
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.store.locate import Source, agree_on_source
-from pretrain.tasks.pairs import PairScores, pair_accuracy
-from pretrain.tasks.read.minimal_pairs import read_pairs
+from pretrain.tasks.minimal_pairs import PairScores, pair_accuracy
+from pretrain.tasks.read.minimal_pairs import read_minimal_pairs
 from pretrain.tasks.results import rounded
 from pretrain.ticker import Ticker
 from pretrain.trainer.precision import DTYPES
@@ -35,8 +35,8 @@ def score_model(settings: EvaluateSettings, group: Group) -> dict[str, Any]:
     group.stall_timeout = settings.stall_timeout
     device = take_device(settings.device, group, share=settings.share_gpus)
     list_files(settings.data, group)  # a mistyped path does not wait for the model
-    pairs = (
-        group.build(lambda: read_pairs(settings.pairs, settings.encoding, settings.eval_samples))
+    minimal_pairs = (
+        group.build(lambda: read_minimal_pairs(settings.pairs, settings.encoding, settings.eval_samples))
         if settings.pairs
         else None
     )
@@ -65,9 +65,9 @@ def score_model(settings: EvaluateSettings, group: Group) -> dict[str, Any]:
         result |= _masked_words(MaskedLM(model, ops, settings.precision), eval_set, length, settings, group)
         if new:  # a head that the model lacks would score chance
             result.pop("eval_nsp_accuracy", None)
-    if pairs:
-        log.info("Scoring %s from %s", counted(len(pairs), "pair"), counted(len(pairs.files), "file"))
-        result |= _pair_figures(pair_accuracy(pairs, model, ops, tokenizer, group), len(pairs))
+    if minimal_pairs:
+        log.info("Scoring %s from %s", counted(len(minimal_pairs), "pair"), counted(len(minimal_pairs.files), "file"))
+        result |= _pair_figures(pair_accuracy(minimal_pairs, model, ops, tokenizer, group), len(minimal_pairs))
     if not all(math.isfinite(result.get(name, 0)) for name in ("eval_mlm_loss", "pair_accuracy")):
         raise UserError(f"the loss of {source.location} in {settings.precision} is not finite")
     return dict(rounded(result)) | {"precision": settings.precision}

@@ -18,7 +18,7 @@ _COLUMNS = (("sentence_good", "sentence_bad"), ("good_sentence", "bad_sentence")
 
 
 @dataclass(frozen=True)
-class Pairs:
+class MinimalPairs:
     good: list[str]
     bad: list[str]
     files: list[str]  # their names, without suffixes
@@ -28,7 +28,7 @@ class Pairs:
         return len(self.good)
 
 
-def read_pairs(paths: Sequence[str], encoding: str = "utf-8", limit: int | None = None) -> Pairs:
+def read_minimal_pairs(paths: Sequence[str], encoding: str = "utf-8", limit: int | None = None) -> MinimalPairs:
     """From files, folders and globs. With a `limit`, only so many pairs are kept, evenly spread."""
     files = list(dict.fromkeys(Path(file.path) for path in paths for file in find_files(path)))
     by_file = [_read(path, encoding) for path in files]
@@ -36,7 +36,7 @@ def read_pairs(paths: Sequence[str], encoding: str = "utf-8", limit: int | None 
     count = min(len(pairs), limit or len(pairs))
     kept = np.arange(count) * len(pairs) // count
     good, bad = ([pairs[number][side] for number in kept] for side in (0, 1))
-    return Pairs(good, bad, _names(files), np.repeat(np.arange(len(files)), list(map(len, by_file)))[kept])
+    return MinimalPairs(good, bad, _names(files), np.repeat(np.arange(len(files)), list(map(len, by_file)))[kept])
 
 
 def _read(path: Path, encoding: str) -> list[tuple[str, str]]:

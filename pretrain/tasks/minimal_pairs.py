@@ -13,7 +13,7 @@ from pretrain.data.arrays import Ints, offsets_of, ranges
 from pretrain.model import Encoder, Inputs, Ops
 from pretrain.parallel import Group
 from pretrain.tasks.encoding import framed
-from pretrain.tasks.read.minimal_pairs import Pairs
+from pretrain.tasks.read.minimal_pairs import MinimalPairs
 from pretrain.ticker import Ticker
 from pretrain.trainer.precision import DTYPES, forward_context
 
@@ -33,7 +33,7 @@ class PairScores:
 
 
 def pair_accuracy(
-    pairs: Pairs,
+    minimal_pairs: MinimalPairs,
     model: Encoder,
     ops: Ops,
     tokenizer: Tokenizer,
@@ -41,7 +41,7 @@ def pair_accuracy(
     progress: Callable[[], None] = lambda: None,
 ) -> PairScores:
     """Collective. Leaves the model, and torch's generator, as they were. `progress` is called after each batch."""
-    sides = pairs.good, pairs.bad
+    sides = minimal_pairs.good, minimal_pairs.bad
     # Sentences with the same tokens are scored once, so that they tie exactly.
     distinct: dict[bytes, int] = {}
     which = np.array(
@@ -56,7 +56,10 @@ def pair_accuracy(
 
     good, bad = likelihoods
     right = np.where(np.isfinite(good - bad), good > bad, np.nan)
-    by_file = {pairs.files[file]: float(right[pairs.file_of == file].mean()) for file in np.unique(pairs.file_of)}
+    by_file = {
+        minimal_pairs.files[file]: float(right[minimal_pairs.file_of == file].mean())
+        for file in np.unique(minimal_pairs.file_of)
+    }
     words = np.array([sum(len(sentence.split()) for sentence in side) for side in sides])
     with np.errstate(over="ignore", invalid="ignore"):
         per_token, per_word = (np.exp(-likelihoods.sum(1) / count).tolist() for count in (lengths[which].sum(1), words))

@@ -14,8 +14,8 @@ from pretrain.errors import UserError
 from pretrain.model import choose_ops
 from pretrain.model.io import pretrained
 from pretrain.parallel import Group
-from pretrain.tasks.pairs import pair_accuracy
-from pretrain.tasks.read.minimal_pairs import read_pairs
+from pretrain.tasks.minimal_pairs import pair_accuracy
+from pretrain.tasks.read.minimal_pairs import read_minimal_pairs
 from tests.helpers import DEVICES, cli, launch
 from tests.published import TEXT, printed, publish
 from tests.tasks.models import EVERY_FAMILY, published
@@ -71,7 +71,7 @@ def test_a_model_in_training_is_scored_without_dropout_and_left_as_it_was(device
     model = pretrained.open_model(config, folder, group)[0].to(device).train()
     tokenizer = pretrained.open_tokenizer(config, folder, SavedModelSettings(), group)[1]
     ops, state = choose_ops(config, torch.device(device), torch.float16), torch.get_rng_state()
-    scores = pair_accuracy(read_pairs([str(tmp_path / "pairs")]), model, ops, tokenizer, group)
+    scores = pair_accuracy(read_minimal_pairs([str(tmp_path / "pairs")]), model, ops, tokenizer, group)
     assert scores.token_perplexities == pytest.approx(tuple(expected.values()), rel=0.01)
     assert model.training and torch.equal(state, torch.get_rng_state())
 
@@ -84,7 +84,7 @@ def test_ties_count_as_wrong_and_a_long_sentence_is_scored_whole(tmp_path, capsy
 
 
 def test_a_sample_is_spread_over_the_files(tmp_path):
-    pairs = read_pairs([str(write(tmp_path / "pairs"))], limit=7)
+    pairs = read_minimal_pairs([str(write(tmp_path / "pairs"))], limit=7)
     assert list(zip(pairs.good, pairs.bad, strict=True)) == PAIRS[::2] and pairs.file_of.tolist() == [0] * 5 + [1] * 2
 
 
