@@ -2,7 +2,7 @@
 
 python -m benchmarks.quality biomedical --data-root DATA --recipes adapt default --max-steps 1000 --output-dir OUT
 
-docs/recipes.md says what DATA holds. A model or fine-tune that is already in OUT is not made again.
+docs/measurements.md says what DATA holds. A model or fine-tune that is already in OUT is not made again.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The README's commands as they are written, but with fewer steps, and the example in docs/python.md."""
+"""The docs' commands as they are written, but with fewer steps; their Python example, links and flags."""
 
 import json
 import re
@@ -12,14 +12,20 @@ from tests.helpers import BIN, ROOT, cli, finish, hub_model, launch, metrics, st
 from tests.published import TEXT
 
 README = (ROOT / "README.md").read_text()
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "data" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Of Slurm, Open MPI and launch/two-phases.sh, and the placeholder for any option of sbatch.
+LAUNCHER_FLAGS = {
+    *("--batch", "--export", "--gpu-bind", "--kill-on-bad-exit", "--mem", "--mpi", "--nodes", "--signal", "--wait"),
+    *("--name", "--bind-to", "--phase1", "--phase2"),
+}
 FEWER = ["--max-steps", "3", "--global-batch-size", "8", "--eval-samples", "8", "--device", "cpu"]
 
 
-def commands(heading):
+def commands(heading, page="README.md"):
     """The words of each command in a section's bash blocks."""
-    section = README.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    section = (ROOT / page).read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     script = "".join(re.findall(r"```bash\n(.*?)```", section, re.DOTALL)).replace("\\\n", "")
-    assert script, f"the README has no commands under {heading}"
+    assert script, f"{page} has no commands under {heading}"
     return [shlex.split(line) for line in script.splitlines()]
 
 
@@ -40,7 +46,7 @@ def run(capsys):
 
 @pytest.fixture(autouse=True)
 def _users_folder(tmp_path, monkeypatch):
-    """The files that the README takes its reader to have."""
+    """The files that the docs take their reader to have."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my-text").mkdir()
     (tmp_path / "my-text" / "a.txt").write_text(TEXT)
@@ -49,22 +55,24 @@ def _users_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(8, marks=pytest.mark.long)])
-def test_the_demo_and_a_look_at_it(ranks, run, tmp_path):
+def test_the_demo(ranks, run, tmp_path):
     demo = commands("Install, run and test")[-1]
     assert demo[:3] == ["mpirun", "-np", "8"]
     output = run(demo[3:]) if ranks == 1 else finish(start([*demo, *FEWER]))
-    assert "filled in as" in output
-    report, tensorboard = commands("Look at the run")
-    assert "finished at step 3" in run(report) and (tmp_path / "pretrain-run" / "report.png").exists()
+    assert "filled in as" in output and (tmp_path / "pretrain-run" / "model").exists()
+
+
+def test_the_tutorial(run, tmp_path):
+    check, train = map(run, commands("Train", "docs/tutorial.md"))
+    assert "\nReady " in check and "The model is in" in train
+    report, tensorboard = commands("Look at the run", "docs/tutorial.md")
+    assert "finished at step 3" in run(report) and (tmp_path / "runs" / "mini" / "report.png").exists()
     assert "train/loss" in finish(start([BIN / tensorboard[0], *tensorboard[1:], "--inspect"]))
-
-
-def test_own_text(run, tmp_path):
-    lines = commands("Pretrain on your own text")
-    hub_model(lines[2][2])
-    check, train, compare, export = map(run, lines)
+    lines = commands("Test and export the model", "docs/tutorial.md")
+    hub_model(lines[0][2])
+    compare, export = map(run, lines)
     assert json.loads(compare)["models"][1]["verdict"] in ("better", "worse", "unclear")
-    assert "\nReady " in check and "The model is in" in train and "Loaded again in transformers" in export
+    assert "Loaded again in transformers" in export
     assert "3 of 3 planned steps" in (tmp_path / "my-bert" / "README.md").read_text()
 
 
@@ -79,7 +87,7 @@ def test_adaptation(run, tmp_path):
 
 @pytest.mark.long
 def test_slurm(slurm, tmp_path):  # noqa: F811
-    prepare, train = commands("Run on Slurm")
+    prepare, train = commands("Slurm", "docs/clusters.md")
     assert prepare[0] == train[0] == "slurm/submit"
     env = {"PRETRAIN_PYTHON": BIN / "python", "PRETRAIN_CACHE_DIR": ""}
     slurm.submit(*prepare[1:], cwd=tmp_path, **env)
@@ -96,6 +104,47 @@ def test_the_make_targets_exist():
 def test_every_page_of_the_docs_is_listed():
     pages = {f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")}
     assert pages <= set(re.findall(r"^\| \[.+?\]\((.+?)\)", README, re.MULTILINE))
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.+)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_relative_links_resolve(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = [path for name in ("pretrain", "benchmarks", "launch", "slurm") for path in (ROOT / name).rglob("*")]
+    text = "".join(path.read_text() for path in sources if path.suffix in (".py", ".yaml", ".sh", ".sbatch"))
+    named = set(re.findall(r"docs/[\w-]+\.md", text))
+    assert named and not [name for name in named if not (ROOT / name).exists()]
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z0-9]*(?:-[a-z0-9]+)*(?![\w-])", text))
+
+
+def test_the_flags_that_the_docs_name_exist(capsys):
+    for command in COMMANDS:
+        assert cli(command, "--help-all") == 0
+    ours = flags_in(capsys.readouterr().out) | {"--help", "--help-all"}
+    also_known = {
+        "CHANGELOG.md": {"--conventions"},  # an upgrade step names what was removed
+        "tutorial.md": {"--logdir"},
+        "development.md": {"--strict"},
+        "clusters.md": LAUNCHER_FLAGS,
+        "measurements.md": flags_in("".join(path.read_text() for path in (ROOT / "benchmarks").rglob("*.py"))),
+    }
+    unknown = {page: flags_in(page.read_text()) - ours - also_known.get(page.name, set()) for page in PAGES}
+    assert not {page: flags for page, flags in unknown.items() if flags}
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])

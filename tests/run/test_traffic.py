@@ -1,4 +1,4 @@
-"""What a step sends between ranks, which the estimate in docs/performance.md rests on."""
+"""What a step sends between ranks, which the estimate in docs/measurements.md rests on."""
 
 import pytest
 
