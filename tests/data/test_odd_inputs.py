@@ -233,11 +233,6 @@ def test_our_own_output_does_not_come_back_as_data(pattern, tmp_path):
         ("hdf5", {"mask_rate": 0.3}, "--mask-rate has no effect"),
         ("hdf5", {"deduplicate": True}, "--deduplicate has no effect"),
         ("hdf5", {"encoding": "cp1252"}, "--encoding has no effect"),
-        (
-            "prose.txt",
-            {"cased": True, "tokenizer": str(SAMPLES.parents[1] / "tests/stored/v1/corpus")},
-            "--cased has no effect",
-        ),
         ("prose.txt", {"document_break": "line", "encoding": "utf-8-sig", "whole_word_masking": True}, None),
         ("documents.csv", {"data_format": "tsv", "text_column": "TEXT"}, None),
     ],

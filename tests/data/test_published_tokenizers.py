@@ -170,6 +170,19 @@ print("transformers" in sys.modules)
     assert launch("-c", program).split()[-1] == "False"
 
 
+def test_a_folder_that_we_saved_is_read_from_its_pipeline_whatever_its_class_would_build(tmp_path):
+    load_tokenizer(publish("distilbert", tmp_path)).save(folder := tmp_path / "saved")
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    write(folder, tokenizer=spec | {"pre_tokenizer": {"type": "WhitespaceSplit"}})
+    tokenizer = load_tokenizer(folder)
+    assert tokenizer.fingerprint == load_tokenizer(folder / "tokenizer.json").fingerprint
+    assert tokenizer.encode(["a.b"])[0].tolist() == [tokenizer.unk_id]
+
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    write(folder, tokenizer_config=config | {"clean_up_tokenization_spaces": True})  # as transformers saves it
+    assert load_tokenizer(folder).is_plain_bert
+
+
 def test_a_bpe_without_a_post_processor_is_saved_with_the_tokens_that_it_was_trained_with(tmp_path):
     bpe(tmp_path, whole=True)
     spec = json.loads((tmp_path / "tokenizer.json").read_text())

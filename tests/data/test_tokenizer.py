@@ -115,18 +115,17 @@ def test_a_published_vocabulary_strips_accents_unless_told_otherwise(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "conventions", "ids", "warning"),
+    ("config", "ids", "warning"),
     [
-        (None, 2, [5, 6], "read as with --cased"),
-        (None, 1, [6, 6], "pass --cased"),
-        ({"do_lower_case": True}, 2, [6, 6], "do_lower_case leaves unused"),
+        (None, [5, 6], "read as with --cased"),
+        ({"do_lower_case": True}, [6, 6], "do_lower_case leaves unused"),
     ],
 )
-def test_a_cased_vocabulary_keeps_its_case_unless_it_is_configured(config, conventions, ids, warning, tmp_path, caplog):
+def test_a_cased_vocabulary_keeps_its_case_unless_it_is_configured(config, ids, warning, tmp_path, caplog):
     write_vocabulary(tmp_path / "vocab.txt", ["The", "the"])
     if config:
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    assert load_tokenizer(tmp_path, conventions=conventions).encode(["The the"])[0].tolist() == ids
+    assert load_tokenizer(tmp_path).encode(["The the"])[0].tolist() == ids
     assert warning in caplog.text
 
 

@@ -160,10 +160,9 @@ def test_long_words_that_few_unknown_tokens_hide_are_refused(tmp_path, capsys, c
     assert f"{share:.3%} of the characters" in capsys.readouterr().out
     with pytest.raises(UserError, match=rf"{share:.0%} of the characters.*characters"):
         load(data=(path,))
-    assert load(data=(path,), conventions=1).tokens
 
 
-def test_ids_that_stock_would_not_give_are_refused(tmp_path, caplog):
+def test_ids_that_stock_would_not_give_are_refused(tmp_path):
     text = write_documents(tmp_path / "a.jsonl", TEXTS)
     folder = prepared(tmp_path / "first", text, tokenizer_type="bpe").folder / "tokenizer"
     spec = json.loads((folder / "tokenizer.json").read_text())
@@ -173,7 +172,6 @@ def test_ids_that_stock_would_not_give_are_refused(tmp_path, caplog):
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": "RobertaTokenizer"}))
     with pytest.raises(UserError, match=r"stock transformers gives other ids from .*tokenizer for \d+ of 42 passages"):
         prepared(tmp_path / "second", text, tokenizer=str(folder))
-    assert prepared(tmp_path / "third", text, tokenizer=str(folder), conventions=1) and "other ids" in caplog.text
 
 
 def test_a_pipeline_that_cannot_be_run_in_fragments_is_refused(tmp_path):
@@ -182,6 +180,10 @@ def test_a_pipeline_that_cannot_be_run_in_fragments_is_refused(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"normalizer": {"type": "Prepend", "prepend": "_"}}))
     with pytest.raises(UserError, match="other ids from the tokenizer as it would be saved"):
         prepared(tmp_path / "second", text, tokenizer=str(path))
+    with pytest.raises(UserError, match="other ids from the tokenizer as it would be saved"):
+        prepared(tmp_path / "third", text, tokenizer=str(path.parent))
+    (path.parent / "checkpoint.json").write_text("{}")  # a run that is resumed keeps its tokenizer
+    assert prepared(tmp_path / "fourth", text, tokenizer=str(path.parent))
 
 
 @pytest.mark.parametrize("kind", ["wordpiece", *TYPES])

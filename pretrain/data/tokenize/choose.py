@@ -1,7 +1,6 @@
 """Which tokenizer a command uses. Rank 0 decides, so that all ranks agree."""
 
 import functools
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +11,13 @@ from pretrain.data.cache import build_once
 from pretrain.data.read.documents import reading_key
 from pretrain.data.read.find_files import File
 from pretrain.data.tokenize.loading import load_tokenizer
-from pretrain.data.tokenize.source import locate
+from pretrain.data.tokenize.locate import locate
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.data.tokenize.train_vocabulary import train_tokenizer
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 
-log = logging.getLogger(__name__)
+_COPY_VERSION = 2  # in the key of a cached copy; raise it when the same files come to be read in another way
 
 
 def find_tokenizer(files: Sequence[File], settings: CorpusSettings, cache: Path, group: Group) -> Tokenizer:
@@ -39,12 +38,9 @@ def find_tokenizer(files: Sequence[File], settings: CorpusSettings, cache: Path,
             )
         if (settings.vocab_size or 0) > LARGEST_VOCABULARY:  # from a model's config.json
             raise UserError(f"a vocab_size of {settings.vocab_size:,} is past the limit of {LARGEST_VOCABULARY:,}")
-        key = [
-            reading_key(files, settings),
-            settings.vocab_size,
-            settings.cased,
-            *filter(None, [settings.tokenizer_type]),
-        ]
+        key = [reading_key(files, settings), settings.vocab_size, settings.cased]
+        if settings.tokenizer_type:
+            key.append(settings.tokenizer_type)
         folder = cache / "tokenizers" / digest(key)
         build_once(folder, lambda into: train_tokenizer(files, settings).save(into))
         return str(folder)
@@ -73,10 +69,6 @@ def _check_given(tokenizer: Tokenizer, settings: CorpusSettings) -> None:
         raise UserError(
             "--keep-whitespace needs a tokenizer that has tokens for it, such as a byte-level BPE: this one drops it"
         )
-    if settings.vocab_size not in (None, tokenizer.vocab_size):
-        log.warning("--vocab-size has no effect: the tokenizer is given, and has %d tokens", tokenizer.vocab_size)
-    if settings.cased and tokenizer.lowers_case:
-        log.warning("--cased has no effect: the tokenizer is given, and turns text to lower case")
 
 
 def _copy_in_cache(name: str, settings: CorpusSettings, cache: Path) -> Path:
@@ -84,10 +76,10 @@ def _copy_in_cache(name: str, settings: CorpusSettings, cache: Path) -> Path:
     load = functools.cache(lambda: load_tokenizer(name, settings.cased))
     key: list[object] = [name, settings.cased]
     if Path(name).expanduser().exists():
-        source = locate(name)
-        key[0] = source.digests()
-        if source.is_word_list and not source.stock_class:
+        given = locate(name)
+        key[0] = given.digests()
+        if given.is_word_list and not given.stock_class:
             load()  # for its warnings
-    folder = cache / "tokenizers" / digest([*key, 2])
+    folder = cache / "tokenizers" / digest([*key, _COPY_VERSION])
     build_once(folder, lambda into: load().save(into))
     return folder

@@ -21,6 +21,7 @@ from pretrain.data.read.documents import reading_key
 from pretrain.data.read.find_files import list_files, merged
 from pretrain.data.tokenize.loading import load_tokenizer
 from pretrain.data.tokenize.tokenizer import Tokenizer
+from pretrain.data.tokenize.train_subwords import count_words, split_words
 from pretrain.data.tokenize.train_vocabulary import sample_text
 from pretrain.errors import UserError
 from pretrain.parallel import Group
@@ -74,7 +75,7 @@ def _extend(path: Path, size: int, count: int, sample: Callable[[], list[str]]) 
     base = tokenizers.Tokenizer.from_file(str(path))
     spec: Spec = json.loads(base.to_str())
     _check_kind(spec, base)
-    units = _count_units(sample(), base)
+    units = count_words(sample(), lambda text: split_words(base, f" {text}"))  # as a word stands in running text
     before = _lengths(base, list(units))
     candidates = _candidates(units, base, spec["model"]["type"])
     while True:
@@ -109,30 +110,13 @@ def _check_kind(spec: Spec, base: tokenizers.Tokenizer) -> None:
     if kind == "BPE" and names == ["ByteLevel"] and splitter["use_regex"] and not spec["model"]["end_of_word_suffix"]:
         # Looking whole words up first must change nothing for the entries that are already there.
         for entry in spec["model"]["vocab"]:
-            if len(base.model.tokenize(entry)) > 1 and len(_split(base, base.decoder.decode([entry]))) == 1:
+            if len(base.model.tokenize(entry)) > 1 and len(split_words(base, base.decoder.decode([entry]))) == 1:
                 raise UserError(f"--extend-vocab cannot extend this BPE tokenizer: its merges never make {entry!r}")
         return
     raise UserError(
         f"--extend-vocab cannot extend a {kind} tokenizer with {' + '.join(names)} pre-tokenizer, "
         "only WordPiece, RoBERTa's byte-level BPE and XLM-R's Unigram"
     )
-
-
-def _split(base: tokenizers.Tokenizer, text: str) -> list[str]:
-    """The units that the tokenizer's model is given, one at a time."""
-    text = base.normalizer.normalize_str(text) if base.normalizer else text
-    return [unit for unit, _ in base.pre_tokenizer.pre_tokenize_str(text)]
-
-
-def _count_units(blocks: list[str], base: tokenizers.Tokenizer) -> Counter[str]:
-    raw: Counter[str] = Counter()
-    for block in blocks:
-        raw.update(block.split())
-    units: Counter[str] = Counter()
-    for text, times in raw.items():
-        for unit in _split(base, f" {text}"):  # as it stands in running text
-            units[unit] += times
-    return units
 
 
 def _lengths(tokenizer: tokenizers.Tokenizer, units: Sequence[str]) -> list[int]:

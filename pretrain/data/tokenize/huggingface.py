@@ -17,7 +17,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from pretrain.data.arrays import Flags, Ints, digest, file_digest
 from pretrain.data.read.streams import read_json_object
-from pretrain.data.tokenize.source import Source, locate
+from pretrain.data.tokenize.locate import TokenizerFiles, locate
 from pretrain.data.tokenize.tokenizer import CONFIG, MOST_TOKENS, Template, Tokenizer
 from pretrain.errors import UserError
 from pretrain.store.files import write_json
@@ -32,33 +32,32 @@ _MARKS = re.compile(r"\s|##|@@")
 _RECORD = "pretrain_vocabulary.json"
 
 
-def open_stock(source: Source) -> Any:
-    """The `AutoTokenizer` of a folder."""
+def auto_tokenizer(given: TokenizerFiles) -> Any:
     import transformers
 
-    named = source.stock_class
-    if "auto_map" in source.config and not hasattr(transformers, named):
+    named = given.stock_class
+    if "auto_map" in given.config and not hasattr(transformers, named):
         raise UserError(
-            f"--tokenizer {source.name} needs code of its own ({named}), which is never run: "
+            f"--tokenizer {given.name} needs code of its own ({named}), which is never run: "
             "if its tokenizer.json is all that it needs, give that file"
         )
     try:
-        return transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(given.folder, trust_remote_code=False)
     except Exception as error:  # each class has its own, and some need another package
         reason = " ".join(str(error).split())[:300] or type(error).__name__
-        raise UserError(f"--tokenizer {source.name} does not load in transformers: {reason}") from None
+        raise UserError(f"--tokenizer {given.name} does not load in transformers: {reason}") from None
 
 
 def stock_ids(stock: Any, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
     return [stock.encode(text, add_special_tokens=add_special_tokens, verbose=False) for text in texts]
 
 
-def from_stock(source: Source, stock: Any) -> Tokenizer:
+def from_stock(given: TokenizerFiles, stock: Any) -> Tokenizer:
     vocabulary: dict[str, int] = stock.get_vocab()
     if max(vocabulary.values()) >= MOST_TOKENS:
-        raise UserError(f"--tokenizer {source.name} has ids past the limit of {MOST_TOKENS:,}")
-    if len(vocabulary) <= len(stock.all_special_tokens) + 1:  # stock makes this up when the files are missing
-        raise UserError(f"--tokenizer {source.name} lacks the vocabulary of a {type(stock).__name__}")
+        raise UserError(f"--tokenizer {given.name} has ids past the limit of {MOST_TOKENS:,}")
+    if len(vocabulary) <= len(stock.all_special_tokens) + 1:  # stock's default when the files are missing
+        raise UserError(f"--tokenizer {given.name} lacks the vocabulary of a {type(stock).__name__}")
     roles = {
         "pad_token": stock.pad_token or stock.eos_token,
         "unk_token": stock.unk_token,
@@ -69,18 +68,18 @@ def from_stock(source: Source, stock: Any) -> Tokenizer:
     try:
         (bare,), (whole,) = stock_ids(stock, ["A"]), stock_ids(stock, ["A"], add_special_tokens=True)
     except Exception as error:  # such as TAPAS, which takes tables
-        raise UserError(f"--tokenizer {source.name} cannot tokenize plain text: {error}") from None
+        raise UserError(f"--tokenizer {given.name} cannot tokenize plain text: {error}") from None
     if wraps := whole[1:-1] == bare:  # XLM's cls_token, for one, is not the token that begins its texts
         roles["cls_token"], roles["sep_token"] = stock.convert_ids_to_tokens([whole[0], whole[-1]])
     if absent := [role for role, token in roles.items() if not token and role != "unk_token"]:
-        raise UserError(f"--tokenizer {source.name} has no {absent[0]}, so it cannot serve a masked language model")
+        raise UserError(f"--tokenizer {given.name} has no {absent[0]}, so it cannot serve a masked language model")
     roles = {role: str(token) for role, token in roles.items() if token}
     try:
         pipeline = stock.backend_tokenizer.to_str()
     except Exception:  # it has no pipeline or, as RoFormer's, one with a step in Python
         if not wraps:
-            raise UserError(f"--tokenizer {source.name} does not put one special token at each end of a text") from None
-        return PythonTokenizer.around(source, stock, roles)
+            raise UserError(f"--tokenizer {given.name} does not put one special token at each end of a text") from None
+        return PythonTokenizer.around(given, stock, roles)
     return Tokenizer(tokenizers.Tokenizer.from_str(pipeline), roles)
 
 
@@ -97,16 +96,16 @@ class PythonTokenizer(Tokenizer):
         self._files, self._lock = dict(files), threading.Lock()
         self.fingerprint = fingerprint
         self.is_plain_bert = self.splits_at_spaces = False
-        self._is_pipeline = backend.pre_tokenizer is not None  # see ESM, below
+        self._is_pipeline = backend.pre_tokenizer is not None  # only ESM's, from `_vocabulary_only`
 
     @classmethod
-    def around(cls, source: Source, stock: Any, roles: Mapping[str, str]) -> Self:
+    def around(cls, given: TokenizerFiles, stock: Any, roles: Mapping[str, str]) -> Self:
         name, vocabulary = type(stock).__name__, stock.get_vocab()
-        config = {key: value for key, value in source.config.items() if not key.endswith(("_file", "name_or_path"))}
+        config = {key: value for key, value in given.config.items() if not key.endswith(("_file", "name_or_path"))}
         if isinstance(config.get("extra_special_tokens"), list):  # under this name, transformers 4 fails on a list
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
         names = [*stock.vocab_files_names.values(), "added_tokens.json"]
-        files = {path.name: path.read_bytes() for path in map(source.path.with_name, names) if path.is_file()}
+        files = {path.name: path.read_bytes() for path in map(given.path.with_name, names) if path.is_file()}
         files[CONFIG] = json.dumps(config | {"tokenizer_class": name}).encode()
 
         backend = _vocabulary_only(name, vocabulary, roles.get("unk_token", ""))
@@ -155,7 +154,7 @@ class PythonTokenizer(Tokenizer):
     def unknown_characters(self, texts: Sequence[str]) -> list[int]:
         if self._is_pipeline:
             return super().unknown_characters(texts)
-        # These classes give no offsets, so it is what the known tokens leave unexplained.
+        # These classes give no offsets, so the known tokens' characters are subtracted from the text's.
         kept = ("".join(self.decode([id]) for id in ids if id != self.unk_id) for ids in self.encode(texts))
         sizes = (len("".join(text.split())) - len(_MARKS.sub("", each)) for text, each in zip(texts, kept, strict=True))
         return [max(size, 0) for size in sizes]
@@ -175,7 +174,7 @@ class PythonTokenizer(Tokenizer):
     def _stock(self) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             self.save(folder)
-            return open_stock(locate(folder))
+            return auto_tokenizer(locate(folder))
 
 
 def _vocabulary_only(stock_class: str, vocabulary: dict[str, int], unknown: str) -> tokenizers.Tokenizer:

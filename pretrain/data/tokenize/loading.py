@@ -1,4 +1,8 @@
-"""Loading a tokenizer from a folder, a file or the hub. Common kinds are read here, others by `transformers`."""
+"""Loading a tokenizer from a folder, a file or the hub. Common kinds are read here, others by `AutoTokenizer`.
+
+Besides taking seconds to import, `AutoTokenizer` reads no bare file, lower-cases a cased vocab.txt that has no
+configuration, adds a [PAD] for which the model has no row, and drops steps of a tokenizer.json that its class lacks.
+"""
 
 import logging
 import re
@@ -10,8 +14,8 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from pretrain.data.read.streams import open_text
-from pretrain.data.tokenize.huggingface import PROBES, PythonTokenizer, from_stock, open_stock, stock_ids
-from pretrain.data.tokenize.source import Source, locate, token_text
+from pretrain.data.tokenize.huggingface import PROBES, PythonTokenizer, auto_tokenizer, from_stock, stock_ids
+from pretrain.data.tokenize.locate import TokenizerFiles, locate, token_text
 from pretrain.data.tokenize.tokenizer import CONFIG, MOST_TOKENS, Tokenizer
 from pretrain.errors import UserError
 
@@ -35,18 +39,20 @@ _NORMALIZER_OPTIONS = {
 
 def load_tokenizer(name_or_path: str | Path, cased: bool = False) -> Tokenizer:
     """`cased` applies to a vocab.txt with no configuration; any other tokenizer knows its own case."""
-    source = locate(name_or_path)
-    if source.folder and (saved := PythonTokenizer.open_saved(source.folder)):
+    given = locate(name_or_path)
+    if given.folder and (saved := PythonTokenizer.open_saved(given.folder)):
         return saved
-    if source.kind or not source.stock_class:
-        tokenizer = _read(source, cased)
-        if not source.stock_class or _is_as_stock_builds_it(source, tokenizer):
+    if given.is_saved_by_us or not given.stock_class:
+        return _read(given, cased)
+    if given.kind and not given.is_sentence_piece:
+        tokenizer = _read(given, cased)
+        if _is_as_stock_builds_it(given, tokenizer):
             return tokenizer
-    stock = open_stock(source)
-    tokenizer = from_stock(source, stock)
-    if source.path.name == "tokenizer.json" and not isinstance(tokenizer, PythonTokenizer):
-        # Stock rebuilds the pipeline in its own words. The file's own outlasts its releases, so it is preferred.
-        own = Tokenizer(_read_pipeline(source.path), tokenizer.roles)
+    stock = auto_tokenizer(given)
+    tokenizer = from_stock(given, stock)
+    if given.path.name == "tokenizer.json" and not isinstance(tokenizer, PythonTokenizer):
+        # Stock rebuilds the pipeline, differently in each of its releases. The file's own is preferred if they agree.
+        own = Tokenizer(_read_pipeline(given.path), tokenizer.roles)
         same = own.template(2) == tokenizer.template(2) and own.vocabulary() == tokenizer.vocabulary()
         if same and [ids.tolist() for ids in own.encode(PROBES)] == stock_ids(stock, PROBES):
             return own
@@ -75,52 +81,50 @@ def byte_level(model: models.Model, add_prefix_space: bool = False) -> tokenizer
     return backend
 
 
-def _is_as_stock_builds_it(source: Source, tokenizer: Tokenizer) -> bool:
+def _is_as_stock_builds_it(given: TokenizerFiles, tokenizer: Tokenizer) -> bool:
     """Whether nothing in the configuration makes stock `transformers` read the files in another way."""
-    if "auto_map" in source.config or not source.added_tokens() <= tokenizer.vocabulary().keys():
+    if "auto_map" in given.config or not given.added_tokens() <= tokenizer.vocabulary().keys():
         return False
-    match source.kind:
+    match given.kind:
         case "generic":
-            return source.path.name == "tokenizer.json"
+            return given.path.name == "tokenizer.json"
         case "bert":
             return tokenizer.is_plain_bert
         case "roberta":
-            return tokenizer.byte_level_prefix == bool(source.config.get("add_prefix_space"))
-    return source.kind == "xlm-roberta" and tokenizer.model_type == "unigram"
+            return tokenizer.byte_level_prefix == bool(given.config.get("add_prefix_space"))
+    return given.kind == "xlm-roberta" and tokenizer.model_type == "unigram"
 
 
-def _read(source: Source, cased: bool) -> Tokenizer:
-    if source.is_word_list:
-        backend = _read_words(source, cased)
-    elif source.path.name == "vocab.json":
-        backend = _read_merges(source)
-    elif source.path.suffix == ".json" and source.path.name != CONFIG:
-        backend = _read_pipeline(source.path)
-    elif source.path.name == CONFIG:
-        raise UserError(f"--tokenizer {source.name} has a {CONFIG}, but no tokenizer.json, vocab.txt or vocab.json")
-    elif source.stock_class:
-        return from_stock(source, open_stock(source))
-    else:
+def _read(given: TokenizerFiles, cased: bool) -> Tokenizer:
+    if given.is_sentence_piece:
         raise UserError(
-            f"--tokenizer {source.name}: a SentencePiece model does not say which special tokens a model adds to it: "
+            f"--tokenizer {given.name}: a SentencePiece model does not say which special tokens a model adds to it: "
             f"give the model's folder, with its config.json or {CONFIG}"
         )
+    if given.path.name == CONFIG:
+        raise UserError(f"--tokenizer {given.name} has a {CONFIG}, but no tokenizer.json, vocab.txt or vocab.json")
+    if given.is_word_list:
+        backend = _read_words(given, cased)
+    elif given.path.name == "vocab.json":
+        backend = _read_merges(given)
+    else:
+        backend = _read_pipeline(given.path)
     if isinstance(backend.normalizer, normalizers.BertNormalizer):
         for option, attribute in _NORMALIZER_OPTIONS.items():  # as in `transformers`, the configuration wins
-            if isinstance(value := source.config.get(option, ""), bool) or (value is None and option == attribute):
+            if isinstance(value := given.config.get(option, ""), bool) or (value is None and option == attribute):
                 setattr(backend.normalizer, attribute, value)
-    return Tokenizer(backend, _roles(source, backend.get_vocab()))
+    return Tokenizer(backend, _roles(given, backend.get_vocab()))
 
 
-def _read_words(source: Source, cased: bool) -> tokenizers.Tokenizer:
-    path, config = source.path, source.config
+def _read_words(given: TokenizerFiles, cased: bool) -> tokenizers.Tokenizer:
+    path, config = given.path, given.config
     with open_text(path, "utf-8", advice="save it as UTF-8") as file:
         # Not splitlines(): it also breaks at U+2028, a token of BERT's Chinese vocabulary, and would shift all ids.
         words = [line.strip(" \t") for line in file.read().rstrip("\n \t").split("\n", MOST_TOKENS)]
     if len(words) > MOST_TOKENS:
         raise UserError(f"{path} has over {MOST_TOKENS:,} lines, too many to be a vocabulary")
     ids = {word: id for id, word in enumerate(words)}
-    roles = _roles(source, ids)
+    roles = _roles(given, ids)
     if "unk_token" not in roles:
         raise UserError(f"--tokenizer {path} has no [UNK] token")
     if "" in ids:
@@ -138,21 +142,21 @@ def _read_words(source: Source, cased: bool) -> tokenizers.Tokenizer:
     # Published uncased vocabularies were made without accents. One that has them was made with them.
     joined = " ".join(text)
     accented = normalizers.BertNormalizer(False, False, True, False).normalize_str(joined) != joined
-    is_configured = bool(config or source.stock_class)
+    is_configured = bool(config or given.stock_class)
     words += [roles["pad_token"]] * (roles["pad_token"] not in ids)
     return word_piece(words, bool(lowercase), bool(lowercase) and (is_configured or not accented), roles)
 
 
-def _read_merges(source: Source) -> tokenizers.Tokenizer:
+def _read_merges(given: TokenizerFiles) -> tokenizers.Tokenizer:
     """RoBERTa's vocab.json and merges.txt."""
-    if not (merges := source.path.with_name("merges.txt")).is_file():
-        raise UserError(f"--tokenizer {source.name} has a vocab.json without its merges.txt")
+    if not (merges := given.path.with_name("merges.txt")).is_file():
+        raise UserError(f"--tokenizer {given.name} has a vocab.json without its merges.txt")
     try:
-        model = models.BPE.from_file(str(source.path), str(merges))
+        model = models.BPE.from_file(str(given.path), str(merges))
     except Exception as error:  # `tokenizers` raises nothing narrower
-        raise UserError(f"{source.path} and its merges.txt are not a BPE vocabulary: {error}") from None
-    backend = byte_level(model, prefix := bool(source.config.get("add_prefix_space")))
-    roles = _roles(source, vocabulary := backend.get_vocab())
+        raise UserError(f"{given.path} and its merges.txt are not a BPE vocabulary: {error}") from None
+    backend = byte_level(model, prefix := bool(given.config.get("add_prefix_space")))
+    roles = _roles(given, vocabulary := backend.get_vocab())
     sep, cls = ((roles[role], vocabulary[roles[role]]) for role in ("sep_token", "cls_token"))
     backend.post_processor = processors.RobertaProcessing(sep, cls, add_prefix_space=prefix)
     backend.add_special_tokens([tokenizers.AddedToken(roles["mask_token"], lstrip=True, special=True)])
@@ -166,9 +170,9 @@ def _read_pipeline(path: Path) -> tokenizers.Tokenizer:
         raise UserError(f"{path} is not a tokenizer.json: {error}") from None
 
 
-def _roles(source: Source, vocabulary: Collection[str]) -> dict[str, str]:
+def _roles(given: TokenizerFiles, vocabulary: Collection[str]) -> dict[str, str]:
     """The special tokens that the configuration names or, where it is silent, those of BERT or RoBERTa."""
-    config: Mapping[Any, Any] = source.config
+    config: Mapping[Any, Any] = given.config
     roles = {}
     for role, usual in BERT_ROLES.items():
         candidates = (config.get(role), usual, _ROBERTA_ROLES[role], config.get(_STAND_INS.get(role)))
@@ -180,6 +184,6 @@ def _roles(source: Source, vocabulary: Collection[str]) -> dict[str, str]:
             roles[role] = unused[0][1] if unused else usual
         elif role != "unk_token":
             raise UserError(
-                f"--tokenizer {source.name} has no {usual} token, so it cannot serve a masked language model"
+                f"--tokenizer {given.name} has no {usual} token, so it cannot serve a masked language model"
             )
     return roles

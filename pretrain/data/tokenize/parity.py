@@ -1,4 +1,4 @@
-"""The check that a model will meet the same ids in use as in training."""
+"""The check that stock `transformers` will give a saved model the same ids as training did."""
 
 import logging
 import tempfile
@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise, zip_longest
+from pathlib import Path
 
 from pretrain.config.data import CorpusSettings
 from pretrain.data.arrays import offsets_of
 from pretrain.data.read.documents import in_batches, read_fragments
 from pretrain.data.read.find_files import File
 from pretrain.data.tokenize.encode import encode
-from pretrain.data.tokenize.huggingface import open_stock, stock_ids
-from pretrain.data.tokenize.source import Source, locate
+from pretrain.data.tokenize.huggingface import auto_tokenizer, stock_ids
+from pretrain.data.tokenize.locate import locate
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.errors import UserError
 
@@ -27,42 +28,39 @@ Passage = list[str]  # fragments, which stock gets in one piece
 
 
 def check_ids(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer) -> None:
-    """Hold our ids for a sample of the text to stock's, from the tokenizer as we save it and as it was given.
+    """Compare our ids for a sample of the text with stock's, from the tokenizer as we save it and as it was given.
 
-    Importing `transformers` takes longer than tokenizing a small corpus. So there, the pipelines that stock is known
-    to run unchanged are spared: those that were trained here, and BERT's own.
+    Importing `transformers` takes longer than tokenizing a small corpus. So for a small one, the check skips the
+    pipelines that stock is known to run unchanged: those that were trained here, and BERT's own.
     """
-    source = None
+    given = None
     if settings.tokenizer:
+        if Path(settings.tokenizer, "checkpoint.json").is_file():
+            return  # a resumed run has to go on with the ids that it was trained on
         with suppress(UserError):  # the hub is out of reach, and the cache has only our copy
-            source = locate(settings.tokenizer)
+            given = locate(settings.tokenizer)
     is_known = not settings.tokenizer or (
-        tokenizer.is_plain_bert and (not source or source.kind == "bert" or not source.stock_class)
+        tokenizer.is_plain_bert and (not given or given.kind == "bert" or not given.stock_class)
     )
     if is_known and sum(file.size for file in files) < _LARGE:
         return
-    _compare_all(_sample(files, settings, tokenizer), source, settings, tokenizer)
-
-
-def _compare_all(
-    passages: list[Passage], source: Source | None, settings: CorpusSettings, tokenizer: Tokenizer
-) -> None:
-    if not passages:
+    if not (passages := _sample(files, settings, tokenizer)):
         return
     ids, lengths, _ = encode(list(chain.from_iterable(passages)), tokenizer, settings.keep_whitespace, by_word_from=0)
     bounds = offsets_of(lengths)[[0, *accumulate(map(len, passages))]]
     ours, texts = [ids[start:stop].tolist() for start, stop in pairwise(bounds)], list(map("".join, passages))
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save(folder)
-        saved = stock_ids(
-            open_stock(replace(locate(folder), name=settings.tokenizer or "")), texts, add_special_tokens=True
-        )
+        stock = auto_tokenizer(replace(locate(folder), name=settings.tokenizer or ""))
+        saved = stock_ids(stock, texts, add_special_tokens=True)
     framed = [[tokenizer.cls_id, *each, tokenizer.sep_id] for each in ours]
     _compare(framed, saved, tokenizer, "the tokenizer as it would be saved", "use another --tokenizer")
+    if not given or not given.stock_class or given.is_saved_by_us:
+        return
     # Stock lower-cases any vocab.txt that is not configured, where we go by --cased and by its words.
-    if source and source.stock_class and not (tokenizer.is_plain_bert and "do_lower_case" not in source.config):
+    if not tokenizer.is_plain_bert or "do_lower_case" in given.config:
         advice = "load it with AutoTokenizer, and give the folder that its save_pretrained writes"
-        _compare(ours, stock_ids(open_stock(source), texts), tokenizer, source.name, advice)
+        _compare(ours, stock_ids(auto_tokenizer(given), texts), tokenizer, given.name, advice)
 
 
 def _compare(ours: list[list[int]], stock: list[list[int]], tokenizer: Tokenizer, what: str, advice: str) -> None:
@@ -80,7 +78,7 @@ def _compare(ours: list[list[int]], stock: list[list[int]], tokenizer: Tokenizer
 
 
 def _sample(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer) -> list[Passage]:
-    """From the starts of files spread over the list. A literal special token is text to us alone, so none holds one."""
+    """From the starts of several files. None holds a literal special token, which only we take as text."""
     chosen = files[:: -(-len(files) // _FILES)]
     passages: list[Passage] = []
     for file in chosen:

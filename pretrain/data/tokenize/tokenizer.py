@@ -153,7 +153,7 @@ class Tokenizer:
 
     @cached_property
     def is_plain_bert(self) -> bool:
-        """Whether this is the very pipeline that stock `BertTokenizer` builds from a vocabulary and three options."""
+        """Whether this is the pipeline that stock `BertTokenizer` builds from a vocabulary and three options."""
         backend, model = self._backend, self._backend.model
         return (
             isinstance(model, models.WordPiece)

@@ -36,7 +36,7 @@ def train_characters(blocks: list[str], size: int) -> tokenizers.Tokenizer:
 
 
 def train_bpe(blocks: list[str], size: Size, least_count: int) -> tokenizers.Tokenizer:
-    words = _count_words(blocks, byte_level(models.BPE()))
+    words = _bounded_counts(blocks, byte_level(models.BPE()))
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=_with_room_for_bytes(size(words.total(), len(_BYTES))),
         min_frequency=least_count,
@@ -61,7 +61,7 @@ def train_unigram(blocks: list[str], size: Size, keep_whitespace: bool) -> token
         backend.decoder = decoders.Metaspace()
         return backend
 
-    words, counts = _count_words(blocks, pipeline(models.Unigram())), Counter[str]()
+    words, counts = _bounded_counts(blocks, pipeline(models.Unigram())), Counter[str]()
     for word, count in words.items():
         for letter in word:
             counts[letter] += count
@@ -81,6 +81,26 @@ def train_unigram(blocks: list[str], size: Size, keep_whitespace: bool) -> token
     return _mask_takes_its_space(pipeline(model))
 
 
+def split_words(pipeline: tokenizers.Tokenizer, text: str) -> list[str]:
+    """The words that the pipeline's model is given, one at a time."""
+    text = pipeline.normalizer.normalize_str(text) if pipeline.normalizer else text
+    return [word for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)]
+
+
+def count_words(
+    blocks: list[str], split: Callable[[str], Iterable[str]], cut: Callable[[str], list[str]] = str.split
+) -> Counter[str]:
+    """`split` is slow, so it gets each distinct result of `cut` once. Empties `blocks`, to free their memory early."""
+    raw: Counter[str] = Counter()
+    while blocks:
+        raw.update(cut(blocks.pop()))
+    words: Counter[str] = Counter()
+    for text, count in raw.items():
+        for word in split(text):
+            words[word] += count
+    return words
+
+
 def spell_out(words: Iterable[tuple[str, int]]) -> Iterator[str]:
     """The trainers of `tokenizers` take text, not counts."""
     for word, count in words:
@@ -94,7 +114,7 @@ def _sentence_piece(words: dict[str, int], size: int, by_script: bool) -> dict[s
 
     model = io.BytesIO()
     with tempfile.TemporaryDirectory() as folder:
-        # It seeds its pieces from what stands twice in its input, whatever the counts, so a repeated word does.
+        # It seeds pieces from what occurs twice in its input, whatever the counts, so a repeated word has two rows.
         rows = (
             (word, part) for word, count in sorted(words.items()) for part in (count // 2, count - count // 2) if part
         )
@@ -119,16 +139,12 @@ def _sentence_piece(words: dict[str, int], size: int, by_script: bool) -> dict[s
     return {trained.id_to_piece(id): trained.get_score(id) for id in range(1, len(trained))}
 
 
-def _count_words(blocks: list[str], pipeline: tokenizers.Tokenizer) -> Counter[str]:
-    """As the pipeline's model will get them. Empties `blocks`, to free their memory early."""
-    raw: Counter[str] = Counter()
-    while blocks:
-        raw.update(_BEFORE_SPACE.split(blocks.pop()))
-    words: Counter[str] = Counter()
-    for text, count in raw.items():
-        for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(text):
-            for start in range(0, len(word), _LONGEST):
-                words[word[start : start + _LONGEST]] += count
+def _bounded_counts(blocks: list[str], pipeline: tokenizers.Tokenizer) -> Counter[str]:
+    def split(text: str) -> Iterator[str]:
+        for word in split_words(pipeline, text):
+            yield from (word[start : start + _LONGEST] for start in range(0, len(word), _LONGEST))
+
+    words = count_words(blocks, split, _BEFORE_SPACE.split)
     if sum(map(len, words)) <= _MOST_TEXT:
         return words
     ranked = sorted(words, key=lambda word: (-words[word], xxhash.xxh3_64_intdigest(word.encode())))

@@ -17,9 +17,10 @@ from pretrain.config.data import CorpusSettings
 from pretrain.data.read.documents import in_batches, in_groups, read_fragments
 from pretrain.data.read.find_files import BUILT_IN, File
 from pretrain.data.read.formats import named_format, peek_format
+from pretrain.data.tokenize import train_subwords
 from pretrain.data.tokenize.loading import BERT_ROLES, word_piece
 from pretrain.data.tokenize.tokenizer import Tokenizer
-from pretrain.data.tokenize.train_subwords import SPECIALS, Size, spell_out, train_bpe, train_characters, train_unigram
+from pretrain.data.tokenize.train_subwords import SPECIALS, Size, count_words, spell_out, split_words
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +56,11 @@ def train_tokenizer(files: Sequence[File], settings: CorpusSettings) -> Tokenize
         return min(_BERT_SIZE, 64 * math.ceil(max(10 * math.sqrt(words), 1.5 * letters, 1) / 64))
 
     if kind == "characters":
-        backend = train_characters(sample, asked or _BERT_SIZE)
+        backend = train_subwords.train_characters(sample, asked or _BERT_SIZE)
     elif kind == "bpe":
-        backend = train_bpe(sample, size, least_count)
+        backend = train_subwords.train_bpe(sample, size, least_count)
     elif kind == "unigram":
-        backend = train_unigram(sample, size, settings.keep_whitespace)
+        backend = train_subwords.train_unigram(sample, size, settings.keep_whitespace)
     else:
         backend = _train_word_piece(sample, size, least_count, settings.cased)
     tokenizer = Tokenizer(backend, BERT_ROLES)
@@ -71,7 +72,8 @@ def train_tokenizer(files: Sequence[File], settings: CorpusSettings) -> Tokenize
 def _train_word_piece(sample: list[str], size_for: Size, least_count: int, cased: bool) -> tokenizers.Tokenizer:
     # Accents stay: stripping them also strips the vowels of Hindi and Thai and the voicing marks of Japanese.
     pipeline = partial(word_piece, lowercase=not cased, strip_accents=False)
-    words = _count_words(sample, pipeline(SPECIALS))
+    splitter = pipeline(SPECIALS)
+    words = count_words(sample, lambda text: [w for w in split_words(splitter, text) if len(w) <= _LONGEST_WORD])
     letters = _letters(words)
     size = size_for(words.total(), len(letters))
     alphabet = set(letters[: size - len(SPECIALS)])
@@ -108,19 +110,6 @@ def sample_text(files: Sequence[File], settings: CorpusSettings) -> list[str]:
     )
     numbered = ((xxhash.xxh3_64_intdigest(b"%d" % number), block) for number, block in enumerate(blocks))
     return [block for _, block in heapq.nsmallest(_SAMPLE, numbered)]
-
-
-def _count_words(blocks: list[str], pipeline: tokenizers.Tokenizer) -> Counter[str]:
-    """Words as the finished tokenizer will see them. Empties `blocks`, to free their memory early."""
-    raw: Counter[str] = Counter()
-    while blocks:
-        raw.update(blocks.pop().split())
-    words: Counter[str] = Counter()
-    for text, count in raw.items():
-        for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(pipeline.normalizer.normalize_str(text)):
-            if len(word) <= _LONGEST_WORD:
-                words[word] += count
-    return words
 
 
 def _letters(words: Counter[str]) -> list[str]:

@@ -23,10 +23,16 @@ _KINDS = {
     "roberta": "RobertaTokenizer roberta",
     "xlm-roberta": "XLMRobertaTokenizer xlm-roberta",
 }
+# Every entry that `Tokenizer.save` may write in its configuration. `transformers` writes others too.
+_SAVED_ENTRIES = {
+    *("tokenizer_class", "pad_token", "unk_token", "cls_token", "sep_token", "mask_token", "bos_token", "eos_token"),
+    *("do_lower_case", "strip_accents", "tokenize_chinese_chars", "add_prefix_space"),
+    *("model_max_length", "model_input_names"),
+}
 
 
 @dataclass(frozen=True)
-class Source:
+class TokenizerFiles:
     name: str  # as the user gave it
     path: Path  # the vocabulary
     folder: Path | None = None  # None for a file that was named by itself
@@ -38,8 +44,22 @@ class Source:
         return next((kind for kind, names in _KINDS.items() if self.stock_class in names.split()), None)
 
     @property
+    def is_sentence_piece(self) -> bool:
+        return self.path.suffix in (".model", ".spm")
+
+    @property
     def is_word_list(self) -> bool:
-        return self.path.suffix not in (".json", ".model", ".spm")
+        return self.path.suffix != ".json" and not self.is_sentence_piece
+
+    @property
+    def is_saved_by_us(self) -> bool:
+        """Whether `Tokenizer.save` wrote the folder, so that its tokenizer.json is the pipeline that was trained on."""
+        return (
+            self.path.name == "tokenizer.json"
+            and self.stock_class in ("PreTrainedTokenizer", "BertTokenizer")
+            and {"tokenizer_class", "mask_token"} <= self.config.keys() <= _SAVED_ENTRIES
+            and not self.added_tokens()
+        )
 
     def added_tokens(self) -> set[str]:
         """Those that the files beside the vocabulary declare."""
@@ -61,16 +81,16 @@ def token_text(entry: Any) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def locate(name_or_path: str | Path) -> Source:
+def locate(name_or_path: str | Path) -> TokenizerFiles:
     name, path = str(name_or_path), Path(name_or_path).expanduser()
-    if path.is_file() and path.name == "vocab.json":  # it is nothing without its merges.txt
+    if path.is_file() and path.name == "vocab.json":  # its merges.txt is needed too
         path = path.parent
     if path.is_file():
-        return Source(name, _within_limit(path))
+        return TokenizerFiles(name, _within_limit(path))
     return _in_folder(name, path if path.is_dir() else _download(name))
 
 
-def _in_folder(name: str, folder: Path) -> Source:
+def _in_folder(name: str, folder: Path) -> TokenizerFiles:
     # A run keeps its tokenizer in model/, and a prepared corpus in tokenizer/.
     places = (sorted((folder / inner).glob(file)) for inner in ("", "model", "tokenizer") for file in _VOCABULARIES)
     if not (path := next((each for found in places for each in found if each.is_file()), None)):
@@ -83,7 +103,7 @@ def _in_folder(name: str, folder: Path) -> Source:
     if not named and "config.json" in files:
         model = read_json_object(files["config.json"])
         named = model.get("tokenizer_class") or model.get("model_type")
-    return Source(name, path, path.parent, config, str(named or "").removesuffix("Fast"))
+    return TokenizerFiles(name, path, path.parent, config, str(named or "").removesuffix("Fast"))
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -113,7 +133,7 @@ def _download(name: str) -> Path:
         config, *vocabularies = (hub.try_to_load_from_cache(name, file) for file in (CONFIG, *_VOCABULARIES[:2]))
         if isinstance(config, str) and any(isinstance(each, str) for each in vocabularies):
             cached = Path(config).parent
-            # These kinds need no other file, and a node behind a firewall need not wait to learn so.
+            # These kinds need no other file, so a node behind a firewall does not have to wait for the hub.
             if _in_folder(name, cached).kind:
                 return cached
         return Path(hub.snapshot_download(name, allow_patterns=list(_FILES), ignore_patterns=["*/*"], tqdm_class=NoBar))
