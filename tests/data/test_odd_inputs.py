@@ -5,11 +5,11 @@ import json
 import shutil
 
 import pytest
-import zstandard
 
 from pretrain.config.data import DataSettings
 from pretrain.data import load_data, load_tokenizer, read_table
 from pretrain.data.read.find_files import find_files
+from pretrain.data.read.streams import zstd
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from tests.data.corpora import SAMPLES, ids_of, load, prepared, prose, read, write_documents, write_vocabulary
@@ -34,8 +34,8 @@ def save(path, content):
 
 
 def long_window(text):
-    parameters = zstandard.ZstdCompressionParameters(window_log=31, enable_ldm=True)
-    stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    names = zstd.CompressionParameter
+    stream = zstd.ZstdCompressor(options={names.window_log: 31, names.enable_long_distance_matching: 1})
     return stream.compress(text.encode()) + stream.flush()
 
 
@@ -44,7 +44,7 @@ READ = {
     "wiki_01": (WIKI, {}),
     "wiki_02": ("\ufeff" + WIKI.replace("\n", "\r\n"), {}),
     "posts-2020-01.zst": (long_window(LINES), {}),
-    "frames.jsonl.zst": (zstandard.compress(LINES[:50].encode()) + zstandard.compress(LINES[50:].encode()), {}),
+    "frames.jsonl.zst": (zstd.compress(LINES[:50].encode()) + zstd.compress(LINES[50:].encode()), {}),
     "table.txt": (TABLE, {}),
     "fenced.txt": (f"```tsv\n{TABLE}```\n", {}),
     "titled.dat": ("An export\n\n" + TABLE.replace("\t", ";").replace("text", "Body"), {"text_column": "body"}),
@@ -81,6 +81,11 @@ def test_prose_is_not_taken_for_anything_else(text, tmp_path):
     assert read(save(tmp_path / "a.txt", text)) == [" ".join(text.split())]
 
 
+def test_an_empty_zstd_file_among_others_holds_no_text(tmp_path):
+    save(tmp_path / "a.jsonl.zst", b"")
+    assert read(save(tmp_path / "b.jsonl", LINES).parent) == TEXTS
+
+
 def test_fasta_gives_each_records_residues(tmp_path):
     content = ";a note\r\n>one, a protein\r\nMKTAYIAKQR\r\nqisf vk\r\n\r\n>empty\r\n>two\r\nACGT"
     for path in (save(tmp_path / "a.fa", content), save(tmp_path / "a.fasta.gz", gzip.compress(content.encode()))):
@@ -95,6 +100,7 @@ REFUSED = {
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", {}, "git lfs pull"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", {}, "git lfs pull"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", {}, "git lfs pull"),
+    "garbage.jsonl.zst": (zstd.compress(LINES.encode()) + b"not a second frame", {}, "cannot read"),
     "packed.txt": (gzip.compress(LINES.encode()), {}, r"add \.gz"),
     "part-0000": ((SAMPLES / "documents.parquet").read_bytes(), {}, "--data-format parquet"),
     "other-table.txt": (TABLE.replace("text", "body"), {}, "--data-format tsv"),

@@ -6,15 +6,19 @@ import gzip
 import io
 import json
 import lzma
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
-
-import zstandard
+from typing import Any, TextIO
 
 from pretrain.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".lz4")
 BLOCK = 1 << 20  # characters read at a time
@@ -51,7 +55,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
     try:
         with _decompress(path) as file:
             yield file
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, zstandard.ZstdError) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
 
 
@@ -89,6 +93,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def _decompress(path: Path) -> Any:
+    """fsspec is not used, since it refuses the large windows of `zstd --long`."""
     match path.suffix.lower():
         case ".gz":
             return gzip.open(path)
@@ -96,44 +101,13 @@ def _decompress(path: Path) -> Any:
             return bz2.open(path)
         case ".xz":
             return lzma.open(path)
-        case ".zst":
-            return io.BufferedReader(_Zstd(path.open("rb")))
+        case ".zst" if path.stat().st_size:  # an empty file holds no text, but is not valid zstd
+            return zstd.open(path, options={zstd.DecompressionParameter.window_log_max: 31})
         case ".lz4":
             import pyarrow
 
             return pyarrow.input_stream(path, compression="lz4")
     return path.open("rb")
-
-
-class _Zstd(io.RawIOBase):
-    """Arrow's reader refuses the windows of `zstd --long`, and `zstandard`'s own takes a cut file for a whole one."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._frame: Any = None
-        self._unused, self._ready = b"", memoryview(b"")
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            if not (packed := self._unused or self._file.read(8192)):
-                if self._frame:
-                    raise EOFError("the file ends in the middle of its compressed data")
-                return 0
-            self._frame = self._frame or self._decompressor.decompressobj()
-            self._ready, self._unused = memoryview(self._frame.decompress(packed)), self._frame.unused_data
-            if self._frame.eof:
-                self._frame = None
-        size = min(len(buffer), len(self._ready))
-        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
-        return size
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
 
 
 def _bad_line(path: Path, codec: str) -> str:
