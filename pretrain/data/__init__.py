@@ -2,7 +2,8 @@
 
 from pretrain.data.batch import Batch
 from pretrain.data.load import load_data, load_eval_set
-from pretrain.data.read.tables import column_key, read_table
+from pretrain.data.read.delimited import column_key
+from pretrain.data.read.tables import read_table
 from pretrain.data.sampling.order import EvalSet, TrainingData
 from pretrain.data.sampling.prefetch import prefetch
 from pretrain.data.tokenize.loading import load_tokenizer

@@ -25,9 +25,9 @@ _STEP, _FIRST_FACTOR, _SECOND_FACTOR, _1, _27, _30, _31 = (
 
 
 def draw(keys: Keys | int, counters: NDArray[Any] | int) -> Keys:
-    """Number `counters` of the SplitMix64 streams that start at `keys`. Any of them is a good key in its turn.
+    """Number `counters` of the SplitMix64 streams that start at `keys`. Each result can be used as a key too.
 
-    It has no state and owes nothing to NumPy's generators, whose streams may change between releases.
+    It has no state and does not use NumPy's generators, whose streams may change between releases.
     """
     step = (np.array(counters, dtype=np.uint64, ndmin=1) + _1) * _STEP
     bits: Keys = np.asarray(keys, dtype=np.uint64) + step
@@ -49,7 +49,7 @@ def chance(keys: Keys, probability: float) -> Flags:
 
 
 def permute(positions: Ints, count: int, keys: Keys) -> Ints:
-    """Where the permutation of range(count) that each key names sends its position. Nothing is stored.
+    """Each position's image under the permutation of range(count) that its key selects. Nothing is stored.
 
     A Feistel network permutes a square just larger than `count`; what lands outside is sent through again.
     """
@@ -77,7 +77,7 @@ def ranges(starts: Ints | int, lengths: Ints) -> Ints:
 
 
 def find(values: Keys, ascending: Keys) -> tuple[Flags, Ints]:
-    """Which values stand in a sorted array, and where."""
+    """Which values are in a sorted array, and where."""
     if not len(ascending):
         return np.zeros(len(values), dtype=bool), np.zeros(len(values), dtype=np.int64)
     places = np.minimum(np.searchsorted(ascending, values), len(ascending) - 1)
@@ -101,7 +101,7 @@ def mapped(path: Path, dtype: DTypeLike, at_random: bool = False) -> NDArray[Any
 
 
 def digest(value: Any) -> str:
-    """A name for a JSON value."""
+    """A hash of a JSON value."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 

@@ -1,4 +1,4 @@
-"""What a user needs to see to trust a corpus."""
+"""The summary of a corpus that `prepare` prints."""
 
 import tempfile
 from itertools import pairwise

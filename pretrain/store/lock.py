@@ -1,7 +1,9 @@
-"""One live job to a folder, without `flock`, which shared file systems may lack.
+"""A lock that allows one running job in a folder. It does not use `flock`, which shared file systems may lack.
 
-The lock is a file that its owner rewrites every two seconds. Whether it changes says whether the owner lives, so
+The lock is a file that its owner rewrites every two seconds. An owner whose file stops changing is taken for dead, so
 clocks need not agree, and a dead job's lock costs a short wait at most.
+
+flufl.lock compares clocks. filelock's `SoftFileLease` takes the lock from a suspended job on the same node.
 """
 
 import contextlib
@@ -37,7 +39,7 @@ class Lock:
         }
         self._made_folder = self._made_file = False
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="lock", daemon=True)
+        self._heartbeat = threading.Thread(target=self._beat, name="lock", daemon=True)
 
     def acquire(self) -> None:
         folder = self._path.parent
@@ -49,17 +51,17 @@ class Lock:
             except FileExistsError:
                 self._take_over()
         except OSError as error:
-            with contextlib.suppress(OSError):  # a full disk has room for the file's name only
+            with contextlib.suppress(OSError):  # on a full disk the file is created, but stays empty
                 if self._made_file and self._path.stat().st_size == 0:
                     self._path.unlink()
             raise UserError(f"cannot write in --output-dir {folder}: {error.strerror}") from error
-        self._heart.start()
+        self._heartbeat.start()
 
     def release(self) -> None:
-        if not self._heart.is_alive():
+        if not self._heartbeat.is_alive():
             return
         self._released.set()
-        self._heart.join()
+        self._heartbeat.join()
         with contextlib.suppress(OSError):
             if self._read().get("token") == self._owner["token"]:
                 self._path.unlink()
@@ -71,10 +73,10 @@ class Lock:
             time.sleep(BEAT_SECONDS / 4)  # its owner may have made it this instant
             if self._path.exists() and not self._looks_like_a_lock():
                 raise UserError(f"a run would overwrite {self._path}, which no run wrote: choose another --output-dir")
-        self._wait_for_proof_of_death()
+        self._wait_until_holder_is_dead()
         self._path.parent.mkdir(exist_ok=True)
         self._write("w")
-        time.sleep(BEAT_SECONDS / 4)  # of two jobs that take over together, the last to write stays
+        time.sleep(BEAT_SECONDS / 4)  # if two jobs take over together, the last to write keeps the lock
         if (holder := self._read()).get("token") != self._owner["token"]:
             raise self._refusal(holder)
 
@@ -83,7 +85,7 @@ class Lock:
             return file.read(10) == b'{"token": '
         return False
 
-    def _wait_for_proof_of_death(self) -> None:
+    def _wait_until_holder_is_dead(self) -> None:
         holder, deadline = self._read(), time.monotonic() + DEAD_SECONDS
         is_local = holder.get("pids") == self._owner["pids"]
         if not is_local:
@@ -108,7 +110,7 @@ class Lock:
             if holder.get("token") != self._owner["token"] and (holder or (seemed_dead and not self._path.exists())):
                 say(f"pretrain: error: another job has taken over {self._path.parent}")
                 os._exit(1)
-            with contextlib.suppress(OSError):  # a full disk is for the checkpoint to report
+            with contextlib.suppress(OSError):  # the next checkpoint reports a full disk
                 self._write("r+" if holder else "w")
             last = time.monotonic()
 
@@ -131,7 +133,7 @@ class Lock:
 
 
 def _pid_space() -> str:
-    """Equal for two processes that mean the same thing by a process id."""
+    """Names this boot and PID namespace. Processes with the same value can look up each other's ids."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:

@@ -1,4 +1,8 @@
-"""Rows of CSV and TSV files, as spreadsheets and scripts save them."""
+"""Rows of CSV and TSV files, as spreadsheets and scripts save them.
+
+DuckDB's and pyarrow's readers are not used. Both refuse a table with a title above its header, and both merge rows of
+GLUE's TSV files at stray quotes.
+"""
 
 import csv
 import logging
@@ -23,7 +27,7 @@ _LONGEST_TITLE = 5  # lines
 
 
 def column_key(name: str) -> str:
-    """What rows are keyed by."""
+    """The key of a column in a row: its name without case or surrounding spaces."""
     return name.strip().casefold()
 
 
@@ -65,7 +69,7 @@ def delimited_rows(path: Path, wanted: list[str], encoding: str, no_header: bool
 
 
 def _check_header(path: Path, head: list[str], skipped: int, separator: str, wanted: list[str]) -> None:
-    """A column's number, given as its name, may happen to be a label, and would make that label's row the header."""
+    """Refuse a table with no header in which a label, such as 1, was taken for the name of the wanted column."""
     header, *rows = list(_reader(head[skipped:], separator, True, strict=False)) or [[""]]
     names, above = [column_key(cell) for cell in header], sum(bool(line.strip()) for line in head[:skipped])
     numbers = [name for name in wanted if name.isdecimal() and name in names]

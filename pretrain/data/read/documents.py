@@ -8,27 +8,28 @@ from pathlib import Path
 
 from pretrain.config.data import CorpusSettings
 from pretrain.data.arrays import digest
-from pretrain.data.read import records
 from pretrain.data.read.find_files import BUILT_IN, File
 from pretrain.data.read.formats import format_of_text, named_format
+from pretrain.data.read.records import fasta, wikiextractor
 from pretrain.data.read.streams import BLOCK, open_text, what_it_is
 from pretrain.data.read.tables import read_table
 from pretrain.errors import UserError
 
 Fragment = tuple[str, bool]  # some text, and whether it ends its document
 
-_CHUNK = 1 << 22  # characters; work that is resumed must have been cut alike
+_CHUNK = 1 << 22  # characters; it is in the key, since a resumed build must cut its chunks at the same places
 _FRAGMENT = 4096  # characters; `tokenizers` spreads texts over threads, and is slow on long ones
 _BREAKS = {"blank-line": re.compile(r"\n\s*\n"), "line": re.compile(r"\n\s*"), "file": re.compile(r"(?!)")}
 _LINE_END = r"(?:\r\n|\r(?!\n)|\n)"
 _BLANK = rf"(?:[^\S\r\n]*{_LINE_END})"
-# These leave the next line its indent.
+# These keep the indent of the line after the break.
 _EXACT_BREAKS = _BREAKS | {
     "blank-line": re.compile(f"{_LINE_END}{_BLANK}++"),
     "line": re.compile(f"{_LINE_END}{_BLANK}*+"),
 }
 _UP_TO_SPACE, _UP_TO_WHITESPACE = re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL)
-_UP_TO_PUNCTUATION = re.compile(r".*[。、，！？；.,;!?]")
+_UP_TO_PUNCTUATION = re.compile(r".*[。、，！？；.,;!?]")  # Chinese and Japanese have no spaces
+_RECORDS = {"fasta": fasta, "wikiextractor": wikiextractor}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Raise it when the same files and settings would give other documents. It is in the names of cached corpora.
 READERS = 2
@@ -46,26 +47,23 @@ def read_fragments(files: Iterable[File], settings: CorpusSettings) -> Iterator[
 
     The fragments depend on the documents alone, not on their format. An empty row of a table is an empty fragment.
     """
-    cut = _cut_exactly if settings.keep_whitespace else _cut
+    exact = settings.keep_whitespace
     for file in files:
         if file.path == BUILT_IN:
-            yield from cut((text, True) for text in _built_in_documents())
+            yield from _cut(((text, True) for text in _built_in_documents()), exact)
             continue
         path = Path(file.path)
         kind = named_format(path, settings.data_format)
         if kind in (None, "text"):
-            with open_text(path, settings.encoding, exact=settings.keep_whitespace) as text:
+            with open_text(path, settings.encoding, exact=exact) as text:
                 head = text.read(BLOCK)
                 kind = kind or format_of_text(path, head, settings)
                 if kind == "text":
-                    yield from cut(
-                        _plain_text(path, chain([head] * bool(head), iter(partial(text.read, BLOCK), "")), settings)
-                    )
+                    blocks = chain([head] * bool(head), iter(partial(text.read, BLOCK), ""))
+                    yield from _cut(_plain_text(path, blocks, settings), exact)
                     continue
-        if kind in ("fasta", "wikiextractor"):
-            yield from cut(getattr(records, kind)(path, settings.encoding), keep_empty=True)
-        else:
-            yield from cut(_rows(path, kind, settings), keep_empty=True)
+        records = _RECORDS[kind](path, settings.encoding) if kind in _RECORDS else _rows(path, kind, settings)
+        yield from _cut(records, exact, keep_empty=True)
 
 
 def in_batches(fragments: Iterable[Fragment], characters: int) -> Iterator[list[Fragment]]:
@@ -81,7 +79,7 @@ def in_batches(fragments: Iterable[Fragment], characters: int) -> Iterator[list[
 
 
 def in_groups(files: Sequence[File], size: int) -> list[list[File]]:
-    """Runs of consecutive files that hold at least `size` bytes, but for the last."""
+    """Groups of consecutive files. Each but the last holds at least `size` bytes."""
     groups: list[list[File]] = []
     held = size
     for file in files:
@@ -93,19 +91,18 @@ def in_groups(files: Sequence[File], size: int) -> list[list[File]]:
     return groups
 
 
-def _cut(pieces: Iterable[Fragment], keep_empty: bool = False) -> Iterator[Fragment]:
+def _cut(pieces: Iterable[Fragment], exact: bool, keep_empty: bool = False) -> Iterator[Fragment]:
+    """Join pieces of any size, and cut them into fragments. Unless `exact`, each run of whitespace becomes a space."""
     held, begun = "", False
     for piece, ends in pieces:
-        raw = held + piece
-        text = " ".join(raw.split())
-        if begun and text and raw[0].isspace():
-            text = " " + text  # byte-level vocabularies put the space into the next word's token
+        text = raw = held + piece
+        if not exact:
+            text = " ".join(raw.split())
+            if begun and text and raw[0].isspace():
+                text = " " + text  # byte-level vocabularies put the space into the next word's token
         start = 0
         while len(text) - start > _FRAGMENT:
-            stop = text.rfind(" ", start + 1, start + _FRAGMENT)
-            if stop < 0:  # Chinese and Japanese have no spaces
-                clause = _UP_TO_PUNCTUATION.match(text, start, start + _FRAGMENT)
-                stop = clause.end() if clause else start + _FRAGMENT
+            stop = _fragment_end(text, start, exact)
             yield text[start:stop], False
             start, begun = stop, True
         if ends:
@@ -113,26 +110,17 @@ def _cut(pieces: Iterable[Fragment], keep_empty: bool = False) -> Iterator[Fragm
                 yield text[start:], True
             held, begun = "", False
         else:
-            held = text[start:] + (" " if raw[-1:].isspace() else "")
+            held = text[start:] + (" " if not exact and raw[-1:].isspace() else "")
 
 
-def _cut_exactly(pieces: Iterable[Fragment], keep_empty: bool = False) -> Iterator[Fragment]:
-    held, begun = "", False
-    for piece, ends in pieces:
-        text, start = held + piece, 0
-        while len(text) - start > _FRAGMENT:
-            places = (
-                each.match(text, start, start + _FRAGMENT)
-                for each in (_UP_TO_SPACE, _UP_TO_WHITESPACE, _UP_TO_PUNCTUATION)
-            )
-            stop = next((place.end() for place in places if place), start + _FRAGMENT)
-            yield text[start:stop], False
-            start, begun = stop, True
-        held = text[start:]
-        if ends:
-            if held or begun or keep_empty:
-                yield held, True
-            held, begun = "", False
+def _fragment_end(text: str, start: int, exact: bool) -> int:
+    """Before the last space that fits, else before other whitespace, else after punctuation, else at the limit."""
+    limit = start + _FRAGMENT
+    if not exact and (space := text.rfind(" ", start + 1, limit)) > 0:
+        return space
+    patterns = (_UP_TO_SPACE, _UP_TO_WHITESPACE, _UP_TO_PUNCTUATION) if exact else (_UP_TO_PUNCTUATION,)
+    matches = (pattern.match(text, start, limit) for pattern in patterns)
+    return next((match.end() for match in matches if match), limit)
 
 
 def _plain_text(path: Path, blocks: Iterable[str], settings: CorpusSettings) -> Iterator[Fragment]:
@@ -142,7 +130,7 @@ def _plain_text(path: Path, blocks: Iterable[str], settings: CorpusSettings) -> 
         if block.count("\0") > len(block) / 10:  # valid UTF-8, but really UTF-16 or not text at all
             advice = "name its encoding, such as --encoding utf-16-le"
             raise UserError(what_it_is(path) or f"{path} is not {settings.encoding} text: {advice}")
-        # Whitespace at a block's end waits for the next, with which it may make a break.
+        # Whitespace at a block's end is carried into the next block, since a break may span the two.
         whole_block = space + block
         text = whole_block.rstrip() if block and len(space) < 1 << 20 else whole_block
         space = whole_block[len(text) :]

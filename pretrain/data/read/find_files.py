@@ -1,4 +1,4 @@
-"""From a --data argument to the files it means."""
+"""Finding the input files that --data arguments name."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ _BESIDE_SHARDS = re.compile(r".*vocab.*\.txt|merges\.txt|.*\.(json|ya?ml|log|out
 
 
 class File(NamedTuple):
-    """An input, with what shows that it has changed."""
+    """An input. Its `size` and `stamp` change when its content does."""
 
     path: str
     size: int
@@ -71,7 +71,7 @@ def built_in() -> File:
 
 
 def find_files(argument: str, leave_out: Sequence[Path] = ()) -> list[File]:
-    """The inputs that a file, folder, glob or hub name stands for, in an order that no file system changes."""
+    """The inputs of a file, folder, glob or hub name, in the same order on every file system."""
     path = Path(argument).expanduser()
     listing = Listing(leave_out)
     if argument and path.exists():
@@ -91,7 +91,7 @@ def find_files(argument: str, leave_out: Sequence[Path] = ()) -> list[File]:
 
 
 def _is_empty_file(argument: str) -> bool:
-    """An empty shard is a damaged one."""
+    """False for an empty shard, which is damaged and must be refused."""
     path = Path(argument).expanduser()
     return path.is_file() and not path.stat().st_size and path.suffix.lower() not in _SHARDS
 
@@ -104,7 +104,7 @@ def _unless_empty(argument: str, files: list[File]) -> list[File]:
 
 
 def _once_each(files: list[File]) -> list[File]:
-    """Without the further links to a file. Only files of one size and time can be such."""
+    """Keeps the first of several links to one file. Only files of equal size and time need their links resolved."""
     alike = Counter(file[1:] for file in files)
     first: dict[str, File] = {}
     for file in files:
@@ -119,6 +119,7 @@ def _training_shards(files: list[File]) -> list[File]:
 
 
 def _beside_shards(argument: str, files: list[File]) -> dict[File, str]:
+    """The files to leave out of a folder of shards, each with the reason."""
     if not (shards := set(_training_shards(files))):
         return {}
     others = [file for file in files if file not in shards]

@@ -1,4 +1,4 @@
-"""The files under a folder or a glob: each once, and with an account of what is left out."""
+"""Listing the files under a folder or a glob, each once, with a warning about those that are left out."""
 
 import glob
 import logging
@@ -21,7 +21,7 @@ CACHE_ENTRY = re.compile(r"\.?[0-9a-f]{32}(\.partial)?")
 _CACHE_FOLDERS = ("corpora", "tokenizers", "indices", "shards")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar")
 _DOCUMENTS = (".pdf", ".doc", ".docx", ".xls", ".xlsx", ".odt", ".ods", ".epub")
-# Some of these also name a language, as in europarl.pt, so the content has the last word.
+# Some of these also name a language, as in europarl.pt, so the content decides.
 _MAY_BE_BINARY = re.compile(
     r"\.(pyc|so|o|a|dll|exe|whl|jar|bin|np[yz]|pth?|ckpt|safetensors|onnx|pkl|pickle|db|sqlite|pptx)"
 )
@@ -31,7 +31,7 @@ _COUNTED = 10_000  # files of a folder that is left out
 
 
 class Listing:
-    """What one argument stands for."""
+    """The inputs that one argument names, and the files that it leaves out."""
 
     def __init__(self, leave_out: Iterable[Path]) -> None:
         self.paths: list[Path] = []
@@ -41,7 +41,7 @@ class Listing:
 
     def add(self, path: Path, named: bool) -> None:
         if not path.is_dir():
-            problem = why_unreadable(path) or (None if named else _why_binary(path))
+            problem = _why_unreadable(path) or (None if named else _why_binary(path))
             if problem and named:
                 raise UserError(f"{path} is {problem}")
             if problem:
@@ -52,18 +52,20 @@ class Listing:
         if (real := os.path.realpath(path)) in self._walked:  # by another link, or in a loop of them
             return
         self._walked.add(real)
-        if is_unfinished(path):
+        if (path / UNFINISHED).is_dir() and not (path / MANIFEST).exists():
             if named:
                 raise UserError(f"`prepare` has not finished {path}: run it again")
             self.left_out[path] = "which `prepare` has not finished"
         elif is_corpus(path):
             self.paths.append(path)
         elif (path / "dataset_dict.json").is_file():
-            self.add(train_split(path), named)
+            if not (path / "train").is_dir():
+                raise UserError(f"{path} has no train split: name the folder of one of its splits")
+            self.add(path / "train", named)
             self.left_out |= {
                 each: "not the train split" for each in path.iterdir() if each.is_dir() and each.name != "train"
             }
-        elif (files := saved_dataset(path)) is not None:
+        elif (files := _saved_dataset(path)) is not None:
             self.paths += files
         elif real in self._own:
             raise UserError(
@@ -73,7 +75,7 @@ class Listing:
             for each in sorted(path.iterdir()):
                 if each.name.startswith((".", "__MACOSX")):
                     self.left_out[each] = "hidden"
-                elif is_about_the_data(each):
+                elif _is_about_the_data(each):
                     self.left_out[each] = "about the data"
                 elif self._admits(each):
                     self.add(each, named=False)
@@ -100,7 +102,7 @@ class Listing:
         log.warning("Leaving out %s of %s: %s%s", amount, argument, names, more)
 
     def _matches(self, base: Path, parts: tuple[str, ...], walked: set[tuple[str, int]]) -> Iterator[Path]:
-        """As glob does it, but links cannot loop, and a folder that is really named proj[1] is not a pattern."""
+        """Unlike Python's and fsspec's globs, this finds a folder that is really named proj[1]. Links cannot loop."""
         if parts in ((), ("**",)):
             yield base
         elif os.path.lexists(base / parts[0]):
@@ -115,12 +117,12 @@ class Listing:
                     yield from self._matches(base / name, parts if is_deep else parts[1:], walked)
 
     def _admits(self, path: Path) -> bool:
-        """Our own output may lie among the user's text, and must not come back as more of it."""
+        """False for a run, a cache or a model, which may lie among the user's text and must not be read as text."""
         if not path.is_dir():
             return True
         if path.name == "__pycache__":
             self.left_out[path] = "compiled Python"
-        elif os.path.realpath(path) in self._own or is_cache_entry(path) or is_run_or_cache(path):
+        elif os.path.realpath(path) in self._own or is_cache_entry(path) or _is_run_or_cache(path):
             log.info("Leaving out %s, which is output or a cache", path)
         elif (path / "config.json").is_file() and any((path / name).is_file() for name in _WEIGHTS):
             self.left_out[path] = "a model"
@@ -140,17 +142,7 @@ def is_cache_entry(folder: Path) -> bool:
     return folder.parent.name in _CACHE_FOLDERS and bool(CACHE_ENTRY.fullmatch(folder.name))
 
 
-def is_unfinished(folder: Path) -> bool:
-    return (folder / UNFINISHED).is_dir() and not (folder / MANIFEST).exists()
-
-
-def train_split(folder: Path) -> Path:
-    if not (folder / "train").is_dir():
-        raise UserError(f"{folder} has no train split: name the folder of one of its splits")
-    return folder / "train"
-
-
-def saved_dataset(folder: Path) -> list[Path] | None:
+def _saved_dataset(folder: Path) -> list[Path] | None:
     """The Arrow files, if `save_to_disk` of `datasets` wrote this folder."""
     if not ((state := folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
         return None
@@ -160,21 +152,19 @@ def saved_dataset(folder: Path) -> list[Path] | None:
         raise UserError(f"{state} does not list the files of a saved dataset") from None
 
 
-def is_run_or_cache(path: Path) -> bool:
+def _is_run_or_cache(path: Path) -> bool:
     """A run that is starting has only its lock."""
-    if not path.is_dir():
-        return False
     if (lock := path / "lock").is_file() and lock.stat().st_size < 4096 and b'"beat": ' in lock.read_bytes():
         return True
     return (path / "CACHEDIR.TAG").exists() or ((path / "status.json").exists() and (path / "config.yaml").exists())
 
 
-def is_about_the_data(path: Path) -> bool:
+def _is_about_the_data(path: Path) -> bool:
     is_notice = path.stem.upper() in ("README", "LICENSE", "LICENCE") and path.is_file()
     return is_notice or path.name.lower() in ("thumbs.db", "desktop.ini")
 
 
-def why_unreadable(path: Path) -> str | None:
+def _why_unreadable(path: Path) -> str | None:
     suffix = format_suffix(path)
     if not path.is_file():
         return "not a regular file: the data is read more than once, so save it to one"

@@ -1,4 +1,4 @@
-"""What a file is: by its name, else by --data-format, else by how its text begins."""
+"""A file's format: from its suffix, else from --data-format, else from the start of its text."""
 
 import csv
 import re
@@ -11,7 +11,7 @@ from pretrain.errors import UserError
 
 DELIMITED, JSON, COLUMNAR = ("csv", "tsv"), ("jsonl", "json"), ("parquet", "arrow")
 TABLES = (*DELIMITED, *JSON, *COLUMNAR)
-HEAD = 1 << 14  # characters that tell a format
+HEAD = 1 << 14  # characters that are read to detect a format
 
 _TABLE_SUFFIXES = {f".{name}": name for name in TABLES} | {".ndjson": "jsonl", ".feather": "arrow"}
 _SUFFIXES = _TABLE_SUFFIXES | dict.fromkeys((".fasta", ".faa", ".fna"), "fasta")  # .fa is also Persian text
@@ -29,7 +29,7 @@ _COLUMN_NAME = re.compile(r"[\w:#./()-]*( [\w:#./()-]+){0,3}")
 
 
 def named_format(path: Path, data_format: str | None = None) -> str | None:
-    """None if only the content can tell."""
+    """The format that the suffix or `data_format` names, if any."""
     return _SUFFIXES.get(format_suffix(path), data_format)
 
 
@@ -43,7 +43,7 @@ def is_json(head: str) -> bool:
 
 
 def format_of_text(path: Path, head: str, settings: CorpusSettings) -> str:
-    """The format of a file that begins so. One that is neither text nor surely a format of ours is refused."""
+    """The format of a file that begins with `head`. One that is not clearly text or a known format is refused."""
     start = head[:HEAD].replace("\r\n", "\n").lstrip()
     if start.startswith(("WARC/", "version https://git-lfs", "%PDF")) and (cause := what_it_is(path)):
         raise UserError(cause)
@@ -89,7 +89,7 @@ def _has_column(lines: list[str], column: str, is_cut: bool) -> bool:
 
 
 def _regular_separator(lines: list[str]) -> str | None:
-    """One that cuts every line into as many cells. Prose has commas too, but not always after its first word."""
+    """A separator that gives all lines equally many cells. Commas count only if one follows each first word."""
     if len(lines) >= 2 and all("\t" in line and line[0] != "\t" for line in lines):
         separator = "\t"
     elif len(lines) >= 3 and all(map(_FIRST_CELL.match, lines)) and (first := _FIRST_CELL.match(lines[0])):

@@ -15,8 +15,6 @@ from pretrain.data.read.formats import COLUMNAR, HEAD, JSON, TABLES, is_json, na
 from pretrain.data.read.streams import BLOCK, COMPRESSIONS, TOO_DEEP, first_line, open_bytes, open_text, what_it_is
 from pretrain.errors import UserError
 
-__all__ = ["Row", "column_key", "read_table"]
-
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 _OPENS_OBJECT = re.compile(r"\s*\{\s*(\n|$)")  # as JSON does when it is indented
@@ -35,7 +33,8 @@ def read_table(
     """Stream a table's rows, keyed by `column_key`. A missing value is None, or "" in delimited text.
 
     Rows hold exactly `columns`, or all columns when none is named. `flag` is the option that names another column.
-    `data_format` is for a name that does not tell. With `no_header`, delimited columns are named "1", "2" and so on.
+    `data_format` is for a file whose suffix names no format.
+    With `no_header`, delimited columns are named "1", "2" and so on.
     """
     wanted, kind = [column_key(name) for name in columns], named_format(path, data_format)
     if kind not in TABLES:

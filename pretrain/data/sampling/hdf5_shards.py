@@ -50,7 +50,7 @@ class Rows:
         return len(self.numbers)
 
     def read(self, first: int, count: int) -> NDArray[Any]:
-        """End to end."""
+        """The values of `count` rows, as one flat array."""
         start = (self.numbers.start + first) * self.columns
         values: NDArray[Any] = self.values[start : start + count * self.columns]
         return values
@@ -177,7 +177,7 @@ def _as_batch(rows: NDArray[Any], width: int) -> Batch:
 
 
 def _count_tokens(rows: NDArray[Any], width: int, tokenizer: Tokenizer) -> Ints:
-    """Of the text as it was before masking."""
+    """Token counts of the text as it was before masking."""
     batch = _as_batch(rows, width)
     batch.input_ids[batch.targets] = batch.labels
     counts = np.bincount(batch.input_ids, minlength=tokenizer.vocab_size)

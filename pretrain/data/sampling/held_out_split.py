@@ -16,7 +16,7 @@ _WHOLE = 1 << 62  # a passage length that cuts no document
 
 @dataclass(frozen=True)
 class Split:
-    """Text is held out in passages, named by a hash of their content, so every copy of one leaves training."""
+    """Text is held out in passages, identified by a hash of their content, so no copy of one is trained on."""
 
     passage_length: int
     held_out: Keys  # ascending
@@ -24,7 +24,7 @@ class Split:
     def training(self, corpus: Corpus) -> Iterator[Spans]:
         for starts, lengths, hashes, first in _passages(corpus, self.passage_length):
             kept = ~find(hashes, self.held_out)[0]
-            joined = np.zeros(len(kept) + 1, dtype=bool)  # whether a passage carries on a kept one
+            joined = np.zeros(len(kept) + 1, dtype=bool)  # whether a kept passage continues a kept one
             joined[1:-1] = kept[1:] & kept[:-1] & ~first[1:]
             begins, ends = starts[kept & ~joined[:-1]], (starts + lengths)[kept & ~joined[1:]]
             yield begins, ends - begins

@@ -53,19 +53,19 @@ def choose_targets(ids: Ints, lengths: Ints, keys: Keys, tokenizer: Tokenizer, r
         into_word = positions - np.maximum.accumulate(positions * (tokenizer.word_starts(ids) | (column == 0)))
         unit = column - into_word % _LONGEST_WORD
     ordinary = tokenizer.ordinary[ids]
-    lots = np.where(ordinary, draw(keys[sample], unit), _NEVER)  # the lowest lots win; a word's tokens share one
+    draws = np.where(ordinary, draw(keys[sample], unit), _NEVER)  # the lowest are chosen; a word's tokens share one
 
     table = np.full((len(lengths), lengths.max()), _NEVER, dtype=np.uint64)  # [samples, longest]
-    table[sample, column] = lots
+    table[sample, column] = draws
     table.sort(axis=1)
     firsts = offsets_of(lengths)[:-1]
     wanted = np.maximum(np.rint(rate * np.add.reduceat(ordinary, firsts)).astype(np.int64), 1)
     last = table[np.arange(len(lengths)), wanted - 1][sample]
-    chosen = ordinary & (lots <= last)
+    chosen = ordinary & (draws <= last)
     if whole_words:
-        # The word on the border is left out where that comes closer to the rate.
-        with_it, without = np.add.reduceat(chosen, firsts), np.add.reduceat(lots < last, firsts)
-        chosen &= (lots < last) | ((without == 0) | (with_it - wanted <= wanted - without))[sample]
+        # The last word chosen is left out where that comes closer to the rate.
+        with_it, without = np.add.reduceat(chosen, firsts), np.add.reduceat(draws < last, firsts)
+        chosen &= (draws < last) | ((without == 0) | (with_it - wanted <= wanted - without))[sample]
     return np.flatnonzero(chosen)
 
 

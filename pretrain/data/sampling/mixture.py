@@ -1,4 +1,4 @@
-"""The order of samples from several sources, each of which keeps its own place from one phase to the next."""
+"""The order of samples from several sources, each of which keeps its position from one phase to the next."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from pretrain.data.sampling.samples import Samples
 
 @dataclass(frozen=True)
 class Mixture:
-    """Sources take turns as evenly as their shares allow, so how far each has come is known at any position."""
+    """Sources alternate as evenly as their shares allow, so each one's progress can be computed at any position."""
 
     sources: Sequence[Samples]
     shares: Sequence[int]  # in any unit

@@ -43,7 +43,7 @@ class EvalSet:
 
 @dataclass(frozen=True)
 class TrainingData:
-    """An endless stream of samples, of which any stretch can be built without the ones before."""
+    """An endless stream of samples, of which any part can be built without the earlier ones."""
 
     tokenizer: Tokenizer
     fingerprint: str
@@ -89,7 +89,7 @@ class TrainingData:
 
     @cached_property
     def _slots(self) -> Ints:
-        """[sources + 1]: an epoch has a slot for each sample, dealt to the sources by weight."""
+        """[sources + 1]: an epoch has a slot for each sample, divided among the sources by weight."""
         counts = np.array([len(source) for source in self.sources])
         if self.weights:
             shares = np.array(self.weights) / sum(self.weights)

@@ -35,6 +35,6 @@ def padded_for_graphs(batch: Batch, coarse: bool = False) -> Batch:
 
 
 def _rounded(count: int, bits: int, least_unit: int) -> int:
-    """Up, to so many significant bits."""
+    """Rounded up to `bits` significant bits, and to a multiple of `least_unit`."""
     unit = max(least_unit, 1 << max(0, count.bit_length() - bits))
     return -(-count // unit) * unit

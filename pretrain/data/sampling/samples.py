@@ -21,12 +21,12 @@ _PAIRS, _SHORTEN, _SHORT_LENGTH = range(3)  # the random streams of a sample; ma
 class Samples(Protocol):
     @property
     def fingerprint(self) -> str:
-        """Of the text that the samples come from."""
+        """A hash of the text that the samples come from."""
 
     def __len__(self) -> int: ...
 
     def batch(self, numbers: Ints, keys: Keys, training: bool, corrupt: Corrupt) -> Batch:
-        """At least one sample."""
+        """The batch of these samples, of which there must be at least one."""
 
 
 def special_tokens(settings: DataSettings) -> int:

@@ -1,4 +1,4 @@
-"""Sentence pairs: where a piece is split, and what stands second when it is not the true continuation."""
+"""Sentence pairs: where a piece is split in two, and which text replaces the second segment of a random pair."""
 
 from dataclasses import dataclass
 
@@ -46,7 +46,7 @@ class Pairer:
         true_starts = places[best]
         true_lengths = starts + lengths - true_starts
 
-        # Pieces of one sample pass their second segments round, which keeps the sample full and drops no text.
+        # Pieces of one sample swap their second segments, which keeps the sample full and drops no text.
         leader = np.searchsorted(sample, sample)
         mates = np.bincount(sample)[sample]
         swaps = chance(draw(keys[leader], _COIN), 0.5)
@@ -66,7 +66,7 @@ class Pairer:
         return true_starts - starts, second_starts, second_lengths, is_random
 
     def _from_elsewhere(self, starts: Ints, lengths: Ints, kinds: Ints, keys: Keys, spare: Ints) -> tuple[Ints, Ints]:
-        """Stand-ins for these second segments that begin and end as they do, so only the meaning tells them apart."""
+        """Random second segments that begin and end at the same kinds of break, so that only their meaning differs."""
         partner_starts, partner_lengths, found = self._partners(starts, draw(keys, _PARTNER))
         places, partner_kinds = self._places(partner_starts, partner_lengths)
         ends = self.index.text_end(partner_starts)
@@ -103,7 +103,7 @@ class Pairer:
         places = ranges(starts, lengths)
         kinds = self.tokenizer.breaks(self.corpus.tokens[places]).astype(np.int64)
         firsts = offsets_of(lengths)[:-1]
-        # The kind of the second place would hang on the piece before, which differs from one batch to another.
+        # The kind of the second place would depend on the piece before, which differs from one batch to another.
         seconds = firsts[lengths > 1] + 1
         kinds[seconds] = np.minimum(kinds[seconds], WORD)
         kinds[firsts] = -1
@@ -111,7 +111,7 @@ class Pairer:
 
 
 def _best(scores: Ints, lengths: Ints, keys: Keys) -> Ints:
-    """The index of the highest score in each run; chance decides among equals."""
+    """The index of the highest score in each run; ties are broken at random."""
     firsts = offsets_of(lengths)[:-1]
     top = np.flatnonzero(scores == np.repeat(np.maximum.reduceat(scores, firsts), lengths))
     bounds = np.searchsorted(top, offsets_of(lengths))
