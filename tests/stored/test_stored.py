@@ -1,7 +1,10 @@
-"""What a release has stored keeps opening. The folders here are never changed: a new format version adds one.
+"""What a release has stored keeps opening. The folders here are never changed: a new format version adds some.
 
-Each has a corpus prepared from data/samples, a run stopped at step 5 of 12, and the unbroken run's losses.
-The run of v2 has two corpora and three phases, which change the weights, length, batch, masks, objective and schedule.
+Each holds a run that was stopped partway, its inputs, its command (command.json) and the losses of the same run without
+the stop (unbroken.json). Some also hold the cache that the release wrote. make.py says what is special about each.
+
+v1 and v2 read corpora prepared from data/samples, and their commands were written from their config.yaml. The run of v2
+has two corpora and three phases, which change the weights, length, batch, masks, objective and schedule.
 """
 
 import json
@@ -10,38 +13,158 @@ from pathlib import Path
 
 import pytest
 import transformers
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import cli, metrics
 
-
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
-def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
-
-
-@pytest.mark.parametrize("folder", ["run", "anew"])
-def test_the_settings_and_the_corpus_give_the_same_run_resumed_or_anew(stored, folder):
-    run, unbroken = stored / folder, json.loads((stored / "unbroken.json").read_text())
-    moved = ["--data", *sorted(stored.glob("corpus*")), "--model", stored / "config.json", "--output-dir", run]
-    before = metrics(stored / "run")
-    cli("--config", stored / "run" / "config.yaml", *moved)
-    assert (metrics(run)[:5] == before) == (folder == "run")  # with their times, so these steps were not made again
-    assert metrics(run, "loss") == pytest.approx(unbroken["loss"], abs=1e-3)
-    assert metrics(run)[-1]["eval_mlm_loss"] == pytest.approx(unbroken["eval_mlm_loss"], abs=1e-3)
-    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("train/loss")
-    assert [event.step for event in events] == list(range(1, 13))
+HERE = Path(__file__).parent
+NAMES = sorted(path.name for path in HERE.glob("v*"))
+OTHER_FILES = "v1-other-files"  # today's code finds other files in its folder, so only its cache has its samples
+BUDGET = "v2-budget"  # its own command chooses a length by the clock
+INPUTS = ("--data", "--model", "--tokenizer", "--teacher")
 
 
+class Stored:
+    """A copy of one of the folders, as if a user had moved it. Its cache is the stored one or an empty one."""
+
+    def __init__(self, name, folder, monkeypatch, cached):
+        shutil.copytree(HERE / name, folder, ignore=None if cached else shutil.ignore_patterns("cache"))
+        monkeypatch.setenv("PRETRAIN_CACHE_DIR", str(folder / "cache"))
+        self.name, self.folder, self.run = name, folder, folder / "run"
+        self.config = self.run / "config.yaml"
+        self.rows = metrics(self.run)
+        self.step = self.rows[-1]["step"]
+        self.unbroken = json.loads((folder / "unbroken.json").read_text())
+        self._original = json.loads((folder / "command.json").read_text())
+        self._made_in = str(Path(self._original[-1]).parent)
+        for path in (self.config, *folder.glob("phases.yaml")):
+            path.write_text(self._moved(path.read_text()))
+        self.command = [self._moved(word) for word in self._original]
+
+    def _moved(self, text):
+        return text.replace(self._made_in, str(self.folder))
+
+    def resuming(self, way):
+        """The arguments that resume the run. A resume refuses another --init-from, so that path is not moved."""
+        parent = f"{self._made_in}/parent"
+        if way == "config":
+            self.config.write_text(
+                self.config.read_text().replace(f"init_from: {self._moved(parent)}", f"init_from: {parent}")
+            )
+            return ["--config", self.config]
+        before = ["", *self._original]
+        return [parent if flag == "--init-from" else word for flag, word in zip(before, self.command, strict=False)]
+
+    def inputs(self):
+        """The part of the command that says where its files are."""
+        words, flag = [], None
+        for word in self.command:
+            flag = word if word.startswith("--") else flag
+            if flag in INPUTS:
+                words.append(word)
+        return words
+
+    def assert_went_on(self):
+        """The stored rows have times in them, so they show that their steps were not made again."""
+        status = json.loads((self.run / "status.json").read_text())
+        assert metrics(self.run)[: len(self.rows)] == self.rows
+        assert metrics(self.run, "step") == list(range(self.rows[0]["step"], status["max_steps"] + 1))
+        assert status["state"] == "finished" and (self.run / "model" / "model.safetensors").is_file()
+
+
+def assert_losses(run, expected):
+    assert metrics(run, "loss") == pytest.approx(expected["loss"], abs=1e-3)  # other CPUs round differently
+    (held_out,) = expected.keys() - {"loss"}
+    assert metrics(run)[-1][held_out] == pytest.approx(expected[held_out], abs=1e-3)
+
+
+def cases(leave_out=()):
+    """Each run without a cache and, where one is stored, with it."""
+    found = [name for name in NAMES if name != OTHER_FILES]
+    found += [f"{name}+cache" for name in NAMES if (HERE / name / "cache").is_dir()]
+    return [case for case in found if case.removesuffix("+cache") not in leave_out]
+
+
+def mostly_long(names):
+    """`make test` takes a few runs, and `make test-long` the others."""
+    quick = ("v1", "v1-raw", "v2", "v2-branch")
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.long) for name in names]
+
+
+@pytest.fixture
+def stored(request, tmp_path, monkeypatch):
+    name, _, cached = request.param.partition("+")
+    return Stored(name, tmp_path / "moved", monkeypatch, bool(cached))
+
+
+@pytest.mark.parametrize(
+    ("way", "stops"),
+    [
+        ("config", "at-once"),
+        ("command", "with-a-stop"),
+        pytest.param("config", "with-a-stop", marks=pytest.mark.long),
+        pytest.param("command", "at-once", marks=pytest.mark.long),
+    ],
+)
+@pytest.mark.parametrize("stored", cases(), indirect=True)
+def test_a_run_resumes_to_the_unbroken_losses(stored, way, stops):
+    arguments = stored.resuming(way)
+    if stops == "with-a-stop":
+        cli(*arguments, "--stop-at-step", stored.step + 3)
+    cli(*arguments)
+    stored.assert_went_on()
+    if (stored.name, way) != (BUDGET, "command"):
+        assert_losses(stored.run, stored.unbroken)
+    if (HERE / stored.name / "run" / "tensorboard").is_dir():
+        events = EventAccumulator(str(stored.run / "tensorboard")).Reload().Scalars("train/loss")
+        assert [event.step for event in events] == list(range(1, 13))
+
+
+@pytest.mark.parametrize("stored", cases(leave_out=[OTHER_FILES]), indirect=True)
+def test_its_config_repeats_a_run_in_a_new_folder(stored):
+    anew = stored.folder / "anew"
+    cli("--config", stored.config, "--output-dir", anew)
+    own = stored.folder / "anew.json"  # a run that was rolled back starts anew with its later settings
+    assert_losses(anew, json.loads(own.read_text()) if own.exists() else stored.unbroken)
+    assert metrics(anew)[0] != stored.rows[0] and metrics(stored.run) == stored.rows
+    events = EventAccumulator(str(anew / "tensorboard")).Reload().Scalars("train/loss")
+    assert [event.step for event in events] == metrics(anew, "step")
+
+
+@pytest.mark.parametrize("way", ["config", "command"])
+@pytest.mark.parametrize("stored", [OTHER_FILES], indirect=True)
+def test_a_run_whose_samples_cannot_be_rebuilt_goes_on_from_its_weights_and_says_so(stored, way, caplog):
+    def weights(step):
+        return load_file(stored.run / "checkpoints" / f"step-{step:08d}" / "model.safetensors")
+
+    before = {name: tensor.clone() for name, tensor in weights(stored.step).items()}
+    cli(*stored.resuming(way), "--stop-at-step", stored.step + 1)
+    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    # One update of Adam moves a weight by about the learning rate at most.
+    moved = max((tensor - before[name]).abs().max() for name, tensor in weights(stored.step + 1).items())
+    assert 0 < moved < 1.5 * metrics(stored.run)[-1]["learning_rate"]
+    cli(*stored.resuming(way))
+    stored.assert_went_on()
+    assert any("today's reading" in warning for warning in warnings), warnings
+
+
+@pytest.mark.parametrize("stored", mostly_long(cases()), indirect=True)
 def test_a_branch_follows_the_run_though_its_data_has_moved(stored):
-    moved = ["--data", *sorted(stored.glob("corpus*")), "--model", stored / "config.json"]
-    cli("--branch-from", stored / "run", *moved, "--output-dir", stored / "branch")
-    unbroken = json.loads((stored / "unbroken.json").read_text())
-    assert metrics(stored / "branch", "loss") == pytest.approx(unbroken["loss"][5:], abs=1e-3)
+    # Flags cannot say where a phase's own data has moved to.
+    moved = ["--config", stored.config] if stored.name == "v2-phases" else stored.inputs()
+    cli("--branch-from", stored.run, *moved, "--output-dir", stored.folder / "branch")
+    assert_losses(stored.folder / "branch", stored.unbroken | {"loss": stored.unbroken["loss"][len(stored.rows) :]})
 
 
-def test_the_run_is_reported_and_exported(stored, capsys):
-    cli("report", stored / "run")
-    assert "step 5 of 12" in capsys.readouterr().out
-    cli("export", stored / "run", "--output-dir", stored / "exported")
-    assert transformers.AutoModelForPreTraining.from_pretrained(stored / "exported").config.hidden_size == 8
+@pytest.mark.parametrize("stored", mostly_long(NAMES), indirect=True)
+def test_the_run_is_reported(stored, capsys):
+    cli("report", stored.run, "--plot", stored.folder / "plot.svg")
+    steps = stored.rows[0]["step"] - 1 + len(stored.unbroken["loss"])
+    assert f"step {stored.step} of {steps}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stored", [name for name in NAMES if name != "v2-rtd"], indirect=True)  # it has no word head
+def test_the_run_is_exported(stored):
+    cli("export", stored.run, "--output-dir", stored.folder / "exported")
+    assert transformers.AutoModelForPreTraining.from_pretrained(stored.folder / "exported").config.hidden_size == 8

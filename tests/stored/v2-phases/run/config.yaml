@@ -1,0 +1,109 @@
+format_version: 2
+data:
+- /srv/stored/v2-phases/prose.txt
+data_format: null
+no_header: false
+text_column: text
+encoding: utf-8
+document_break: blank-line
+keep_whitespace: false
+deduplicate: false
+tokenizer: null
+tokenizer_type: null
+vocab_size: 100
+cased: false
+cache_dir: null
+conventions: 2
+data_weights: []
+objective: mlm+nsp
+mask_rate: 0.15
+eval_mask_rate: null
+whole_word_masking: false
+short_sequence_share: 0.0
+max_seq_length: 24
+eval_data: []
+held_out_share: 0.05
+seed: 0
+data_temperature: null
+final_mask_rate: null
+teacher: null
+teacher_weight: null
+teacher_hidden_weight: null
+generator_width: null
+model: /srv/stored/v2-phases/config.json
+init_from: null
+resize: false
+max_positions: null
+global_rope_theta: null
+local_rope_theta: null
+new_tokenizer: false
+head_steps: null
+extend_vocab: 0
+weight_init: neighbours
+dropout: null
+global_batch_size: 6
+initial_batch_size: 2
+batch_ramp_steps: 2
+batch_ramp_tokens: null
+gradient_accumulation_steps: null
+micro_batch_size: null
+allreduce_post_accumulation: true
+allreduce_16_bit: null
+zero: false
+activation_checkpointing: false
+optimizer: adam
+learning_rate: 0.02
+lr_schedule: linear
+decay_proportion: null
+decay_shape: linear
+final_lr_ratio: 0.0
+lr_power: 0.5
+warmup_proportion: null
+warmup_steps: 2.0
+warmup_tokens: null
+weight_decay: 0.01
+beta1: 0.9
+beta2: 0.98
+epsilon: 1.0e-06
+bias_correction: true
+max_grad_norm: 1.0
+precision: fp32
+loss_scale: 65536.0
+device: cpu
+share_gpus: false
+deterministic: false
+compile: true
+cuda_graphs: true
+sampled_softmax: 0
+engine: torch
+epochs: null
+max_tokens: null
+budget_minutes: null
+phases:
+- max_seq_length: 16
+  initial_batch_size: 2
+  max_steps: 5
+  batch_ramp_steps: 2
+  warmup_steps: 2.0
+- data:
+  - /srv/stored/v2-phases/notes.jsonl
+  text_column: body
+  objective: mlm
+  mask_rate: 0.3
+  max_steps: 4
+- learning_rate: 0.01
+  lr_schedule: cosine
+  max_steps: 3
+  warmup_steps: 1.5
+earlier_lengths: []
+output_dir: /srv/stored/v2-phases/run
+eval_every: 100
+eval_samples: 1024
+eval_pairs: []
+report_to: []
+checkpoint_every: null
+checkpoint_minutes: 15.0
+keep_last: 3
+keep_every: null
+branch_from: null
+stall_timeout: 600.0
