@@ -70,6 +70,11 @@ class Description:
         return sizes
 
 
+def record_dtypes(entries: list[Any], tensors: Mapping[str, Tensor]) -> None:
+    """Give described inputs or outputs the dtypes of the tensors of their names, in place."""
+    entries[:] = [each._replace(dtype=tensors[each.name].dtype) if each.name in tensors else each for each in entries]
+
+
 def bind(
     names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any], *, complete: bool, spare: int = 0
 ) -> dict[str, Any]:

@@ -17,12 +17,12 @@ import torch
 from pretrain.errors import UserError
 from pretrain.store.files import new_file
 
-Source = str | os.PathLike[str] | IO[bytes]
+PathOrStream = str | os.PathLike[str] | IO[bytes]
 
 _ADVICE = "if you trust a class that it names, allow it with torch.serialization.add_safe_globals([TheClass])"
 
 
-def write_hdf5(target: Source, tree: Mapping[str, Any]) -> None:
+def write_hdf5(target: PathOrStream, tree: Mapping[str, Any]) -> None:
     def write(group: Any, tree: Mapping[str, Any]) -> None:
         for key, value in tree.items():
             name = key.replace("/", "%2F")  # HDF5 would read the slash in an ONNX name as a path
@@ -41,7 +41,7 @@ def write_hdf5(target: Source, tree: Mapping[str, Any]) -> None:
             write(file, tree)
 
 
-def read_hdf5(source: Source) -> dict[str, Any]:
+def read_hdf5(source: PathOrStream) -> dict[str, Any]:
     def read(group: Any) -> dict[str, Any]:
         return {
             name.replace("%2F", "/"): read(item) if isinstance(item, h5py.Group) else item[()]

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from pretrain.compat._errors import warn
-from pretrain.compat._files import Source
+from pretrain.compat._files import PathOrStream
 from pretrain.compat._states import flat, nested
 from pretrain.compat._states.flat import Folder
 from pretrain.compat.orttrainer import ORTTrainer
 
 
-def aggregate_checkpoints(paths: Sequence[Source], pytorch_format: bool = True) -> dict[str, Any]:
+def aggregate_checkpoints(paths: Sequence[PathOrStream], pytorch_format: bool = True) -> dict[str, Any]:
     """Merge every rank's HDF5 file into the weights as tensors or, without `pytorch_format`, one nested state."""
     state = nested.read(paths)
     if pytorch_format:

@@ -156,25 +156,23 @@ class ORTTrainer:
         self.use_mixed_precision = use_mixed_precision
         self.world_rank, self.world_size = world_rank, world_size
         self.device_, self.loss_fn_, self.opset_version_ = device, loss_fn, _opset_version
-        self.training_optimizer_name_, self.map_optimizer_attributes_ = (
-            training_optimizer_name,
-            map_optimizer_attributes,
-        )
-        self.allreduce_post_accumulation_, self.deepspeed_zero_stage_ = (
-            allreduce_post_accumulation,
-            deepspeed_zero_stage,
-        )
+        self.training_optimizer_name_ = training_optimizer_name
+        self.map_optimizer_attributes_ = map_optimizer_attributes
+        self.allreduce_post_accumulation_ = allreduce_post_accumulation
+        self.deepspeed_zero_stage_ = deepspeed_zero_stage
         self.enable_grad_norm_clip_, self.frozen_weights_ = enable_grad_norm_clip, checked.utils.frozen_weights
         self.input_desc_with_lr = [*model_desc.inputs_, learning_rate_description]
         self.loss_scale_input_name = _DEFAULT_SCALE_NAME
         self.is_train = True
-        self._told_global_step = global_step != 0
 
         adapter = None
         if loss_scaler is not None and use_mixed_precision:
-            attributes = ("loss_scale_", "stable_steps_", "is_dynamic_scale_")
             adapter = ScalerAdapter(
-                lambda: self.loss_scaler_, attributes, lambda it, finite: it.update_loss_scale(finite)
+                find=lambda: self.loss_scaler_,
+                update=lambda scaler, info: scaler.update_loss_scale(info.all_finite),
+                scale="loss_scale_",
+                stable_steps="stable_steps_",
+                is_dynamic="is_dynamic_scale_",
             )
         self._session = Session(
             model,
@@ -265,7 +263,7 @@ class ORTTrainer:
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = False) -> None:
         """Before a module's first step, the weights and the optimizer's state wait for that step."""
-        flat.load(self._session, state_dict, strict, self._told_global_step)
+        flat.load(self._session, state_dict, strict)
 
     def save_as_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write the forward pass and the loss, with the current weights."""
@@ -289,4 +287,4 @@ def load_checkpoint(
     model: ORTTrainer, checkpoint_dir: Folder, checkpoint_prefix: str = "ORT_checkpoint", strict: bool = False
 ) -> dict[str, Any]:
     """Load a checkpoint, merging its shards if need be, and return the entries that the program saved with it."""
-    return flat.load_checkpoint(model._session, checkpoint_dir, checkpoint_prefix, strict, model._told_global_step)
+    return flat.load_checkpoint(model._session, checkpoint_dir, checkpoint_prefix, strict)

@@ -7,13 +7,13 @@ from typing import Any
 
 from pretrain.compat._description import Description, bind
 from pretrain.compat._errors import require, warn
-from pretrain.compat._files import Source, unpickle_hex, write_hdf5
+from pretrain.compat._files import PathOrStream, unpickle_hex, write_hdf5
 from pretrain.compat._networks.module import LossFunction
 from pretrain.compat._states import common, nested
 from pretrain.compat._step_info import TrainStepInfo
 from pretrain.compat._training.optimizer import ScalerAdapter
 from pretrain.compat._training.session import Session, one_or_all
-from pretrain.compat.amp import DynamicLossScaler, LossScaler
+from pretrain.compat.amp import DynamicLossScaler
 from pretrain.compat.optim import _OptimizerConfig
 from pretrain.compat.orttrainer_options import ORTTrainerOptions
 from pretrain.errors import UserError
@@ -50,17 +50,16 @@ class ORTTrainer:
         if mixed.enabled and mixed.loss_scaler is None:
             mixed.loss_scaler = DynamicLossScaler()
         if mixed.loss_scaler:
-
-            def update(scaler: LossScaler, all_finite: bool, info: TrainStepInfo = self._train_step_info) -> None:
-                info.all_finite = all_finite
-                scaler.update(info)
-
-            attributes = ("loss_scale", "_stable_steps_count", "automatic_update")
-            adapter = ScalerAdapter(lambda: mixed.loss_scaler, attributes, update)
+            adapter = ScalerAdapter(
+                find=lambda: mixed.loss_scaler,
+                update=lambda scaler, info: scaler.update(info),
+                scale="loss_scale",
+                stable_steps="_stable_steps_count",
+                is_dynamic="automatic_update",
+            )
         self._session = Session(
             model, loss_fn, self.model_desc, self.options, self._train_step_info, optim_config._settings_of, adapter
         )
-
         self._torch_model = self._session.torch_model
 
     @property
@@ -98,7 +97,7 @@ class ORTTrainer:
 
     def save_checkpoint(
         self,
-        path: Source,
+        path: PathOrStream,
         user_dict: dict[str, Any] = {},  # noqa: B006
         include_optimizer_states: bool = True,
     ) -> None:
@@ -116,7 +115,7 @@ class ORTTrainer:
                 warn(f"saved, but {error}")
         write_hdf5(path, state)
 
-    def load_checkpoint(self, *paths: Source, strict: bool = True) -> Any:
+    def load_checkpoint(self, *paths: PathOrStream, strict: bool = True) -> Any:
         """Load one file, or all the ZeRO shards of one, and return its `user_dict`."""
         state = nested.read(paths)
         user_dict = unpickle_hex(state.pop("user_dict")) if "user_dict" in state else {}

@@ -50,6 +50,14 @@ class OptimizerState:
             group.names.append(name)
             group.pieces += [piece for piece in buffers.pieces if piece.name == name]
 
+    def whole_moments(self) -> list[dict[str, Tensor]]:
+        """Collective. A CPU copy of each moment by parameter name, with every rank's pieces joined."""
+        moments = []
+        for moment in self.moments:
+            self.buffers.gather_state(moment, whole := torch.empty_like(self.buffers.values, device="cpu"))
+            moments.append(self.buffers.by_name(whole))
+        return moments
+
 
 def squared_norms(tensors: list[Tensor]) -> Tensor:
     """[len(tensors)] in float64, of one-dimensional tensors."""

@@ -106,9 +106,9 @@ class Trainer:
 
     def _start_step(self) -> None:
         self._losses.zero_()
-        self._scale: float | None = None
+        self.step_scale: float | None = None  # the loss scale of this step's micro-batches
         self._own_scale = True
-        self._micro_batches = self._filled = 0
+        self.micro_batches = self._filled = 0  # accumulated in this step: all, and those with samples
         self._reducing = False
         self._shortage = Shortage()
         self._reducer.wire_divisor = 1.0
@@ -157,12 +157,12 @@ class Trainer:
         scale = self.loss_scaler.loss_scale if loss_scale is None else float(loss_scale)
         if not 0 < scale < math.inf:
             raise ValueError(f"the loss scale must be positive, not {scale}")
-        if self._scale is None:
-            self._scale, self._own_scale = scale, loss_scale is None
+        if self.step_scale is None:
+            self.step_scale, self._own_scale = scale, loss_scale is None
             self.buffers.attach_gradients()
             self.model.train()
-        elif scale != self._scale:
-            raise ValueError(f"the loss scale changed from {self._scale} to {scale} within one step")
+        elif scale != self.step_scale:
+            raise ValueError(f"the loss scale changed from {self.step_scale} to {scale} within one step")
 
         if self._reducing:
             self._reducer.finish()
@@ -174,14 +174,14 @@ class Trainer:
             with self._seeded():
                 self._losses += self.engine.backward(batch, scale * self._reducer.wire_divisor)
             self._filled += 1
-        self._micro_batches += 1
+        self.micro_batches += 1
 
     def update(self, *, learning_rate: float | None = None) -> StepResult:
         """End the step: sum the gradient over ranks, then apply it unless it overflowed on any."""
         self._reducer.finish()
         if learning_rate is None:
             learning_rate = self.schedule(self.updates) if self.schedule else self.optimizer.learning_rate
-        learning_rate, scale = float(learning_rate), self._scale or self.loss_scaler.loss_scale
+        learning_rate, scale = float(learning_rate), self.step_scale or self.loss_scaler.loss_scale
         if not 0 <= learning_rate < math.inf:
             raise ValueError(f"the learning rate must be finite and not negative, not {learning_rate}")
 
@@ -230,14 +230,10 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything, on the CPU and keyed by parameter name, so it loads on any number of ranks."""
-        if self._micro_batches:
+        if self.micro_batches:
             raise RuntimeError("the trainer is in the middle of a step: call update() first")
-        moments = []
-        for moment in self.optimizer_state.moments:
-            self.buffers.gather_state(moment, whole := torch.empty_like(self.buffers.values, device="cpu"))
-            moments.append(self.buffers.by_name(whole))
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
-        return {**self.progress(), "model": weights, "moments": moments}
+        return {**self.progress(), "model": weights, "moments": self.optimizer_state.whole_moments()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["version"] > STATE_VERSION:
@@ -259,7 +255,7 @@ class Trainer:
         if device.type == "cuda":
             generators.append(torch.cuda.default_generators[device.index])
         states = [generator.get_state() for generator in generators]
-        seed = xxhash.xxh3_64_intdigest(f"{self.seed} {self.steps} {self.rank} {self._micro_batches}".encode())
+        seed = xxhash.xxh3_64_intdigest(f"{self.seed} {self.steps} {self.rank} {self.micro_batches}".encode())
         for generator in generators:
             generator.manual_seed(seed >> 1)
         try:

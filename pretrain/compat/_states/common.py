@@ -14,6 +14,7 @@ from pretrain.errors import UserError
 VERSION = 1
 OURS = "pretrain"  # the key of what ORTTrainer did not save: loss scale, counters, an unfinished window
 MOMENTS = ("Moment_1", "Moment_2")
+SHARED = "shared_optimizer_state"  # the entry of the optimizer's state that belongs to no weight
 Tensors = dict[str, Tensor]
 
 
@@ -61,26 +62,37 @@ def weights_of(session: Session, *, aliases: bool = False) -> Tensors:
     return weights | {alias: weights[name] for alias, name in session.network.aliases.items() if aliases}
 
 
-def moments_of(session: Session) -> list[Tensors]:
-    """Whole tensors, on every rank."""
-    buffers, moments = session.trainer.buffers, []
-    for moment in session.trainer.optimizer_state.moments:
-        buffers.gather_state(moment, whole := torch.empty_like(buffers.values, device="cpu"))
-        moments.append(buffers.by_name(whole))
-    return moments
+def optimizer_keys(session: Session) -> dict[str, tuple[str, ...]]:
+    """The keys that this rank's optimizer state has under each weight's name, and under `SHARED`."""
+    match session.info.optimizer_config.name:
+        case "AdamOptimizer":
+            return dict.fromkeys(owned_spans(session), (*MOMENTS, "Update_Count"))
+        case "LambOptimizer":
+            return {**dict.fromkeys(owned_spans(session), MOMENTS), SHARED: ("Step",)}
+    return {}
+
+
+def optimizer_state(session: Session) -> dict[str, Tensors]:
+    """Collective. The values of `optimizer_keys`: this rank's pieces of the moments, and the next update's number."""
+    spans, count = owned_spans(session), torch.tensor([session.trainer.updates + 1])
+    moments = dict(zip(MOMENTS, session.trainer.optimizer_state.whole_moments(), strict=False))
+    return {
+        name: {key: cut(moments[key][name], spans[name]) if key in MOMENTS else count.clone() for key in keys}
+        for name, keys in optimizer_keys(session).items()
+    }
 
 
 def extras_of(session: Session) -> dict[str, Any]:
     extras: dict[str, Any] = {"version": VERSION}
     if session.scaler:
         extras["loss_scaler"] = session.scaler.state_dict()
-    if session.micro_batches and session.trainer.size > 1:
+    trainer = session.trainer
+    if trainer.micro_batches and trainer.size > 1:
         warn("this state leaves out the gradients of an unfinished accumulation window: save when a window ends")
-    elif session.micro_batches:
-        buffers = session.trainer.buffers
-        extras["micro_batches"] = session.micro_batches
-        extras["gradients"] = buffers.by_name((buffers.gradients / session.window_scale).cpu())
-        extras["window_scale"] = session.window_scale
+    elif trainer.micro_batches and trainer.step_scale:
+        extras["micro_batches"] = trainer.micro_batches
+        extras["gradients"] = trainer.buffers.by_name((trainer.buffers.gradients / trainer.step_scale).cpu())
+        extras["window_scale"] = trainer.step_scale
     return extras
 
 
@@ -127,22 +139,18 @@ def _restore_tensors(session: Session, contents: Contents, extras: Mapping[str, 
     weights, moments, updates, _ = contents
     for name in weights.keys() - trainable.keys():
         network.weights[name].detach().copy_(weights[name])
-    merged = [
-        {**current, **given}
-        for current, given in zip([trainable, *moments_of(session)], [weights, *moments], strict=False)
-    ]
+    current = [trainable, *trainer.optimizer_state.whole_moments()]
+    merged = [old | new for old, new in zip(current, [weights, *moments], strict=False)]
     if trainer.buffers.sharded:
         merged = [_join(session, tensors, spans) for tensors in merged]
         updates = max((count for count in trainer.group.gather(updates) if count is not None), default=None)
     progress = {**trainer.progress(), "updates": trainer.updates if updates is None else updates}
     trainer.load_state_dict({**progress, "model": merged[0], "moments": merged[1:]})
-    session.micro_batches = 0
 
     if "gradients" in extras and trainer.size == 1 and not session.window_ended:
-        scale = None if session.scaler else float(extras["window_scale"])
         for number in range(int(extras["micro_batches"])):
             replay = functools.partial(_add_gradients, trainable, {} if number else extras["gradients"])
-            session.accumulate(replay, last=False, loss_scale=scale)
+            session.accumulate(replay, last=False, loss_scale=float(extras["window_scale"]))
 
 
 def _add_gradients(trainable: Tensors, gradients: Mapping[str, Any], scale: float) -> Tensor:

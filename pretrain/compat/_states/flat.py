@@ -28,30 +28,25 @@ def capture(session: Session, with_optimizer: bool) -> Tensors:
     if not with_optimizer:
         return _with_extras(weights, {"version": common.VERSION})
 
-    state, optimizer = dict(weights), session.info.optimizer_config.name
-    count, moments = torch.tensor([session.trainer.updates + 1]), common.moments_of(session)
+    state, entries = dict(weights), common.optimizer_state(session)
     if session.options.mixed_precision.enabled:
         state |= {f"{name}_fp16": weights[name].half() for name in session.network.trainable}
     for name, span in common.owned_spans(session).items():
         piece = name if span.stop - span.start == weights[name].numel() else f"{name}_view_{int(span.start > 0)}"
-        for kind, moment in zip(MOMENTS, moments, strict=False):
-            state[f"{kind}_{piece}"] = common.cut(moment[name], span)
-        if optimizer == "AdamOptimizer":
-            state[f"Update_Count_{piece}"] = count.clone()
-    if optimizer == "LambOptimizer":
-        state["Step"] = count
+        state |= {f"{key}_{piece}": value for key, value in entries.get(name, {}).items()}
+    state |= entries.get(common.SHARED, {})
     counters = {"step": session.info.step, "optimization_step": session.info.optimization_step}
     return _with_extras(state, {**common.extras_of(session), **counters})
 
 
-def load(session: Session, state: Mapping[str, Tensor], strict: bool, keep_schedule: bool = False) -> None:
+def load(session: Session, state: Mapping[str, Tensor], strict: bool) -> None:
     extras = _extras(state)
     common.check_version(extras)
     updates = common.applied_updates([state[key] for key in state if key == "Step" or key.startswith("Update_Count_")])
     counters = dict(extras)
     if updates is not None and "step" not in counters:  # ONNX Runtime kept no counter but the optimizer's
         counters = {"optimization_step": updates, "step": updates * session.options.batch.gradient_accumulation_steps}
-    if keep_schedule:
+    if session.keeps_schedule:
         counters.pop("optimization_step", None)
     common.restore(session, state, counters, extras, lambda: _contents(session, state, strict, updates))
 
@@ -68,14 +63,12 @@ def save_checkpoint(
         torch.save(content, temporary)
 
 
-def load_checkpoint(
-    session: Session, folder: Folder, prefix: str, strict: bool, keep_schedule: bool = False
-) -> dict[str, Any]:
+def load_checkpoint(session: Session, folder: Folder, prefix: str, strict: bool) -> dict[str, Any]:
     require(os.path.isdir(folder), f"the checkpoint directory {folder} does not exist")
     own = _own_path(session, folder, prefix)
     contents = [_read(path) for path in ([own] if own.exists() else _find(Path(folder), prefix))]
     states = [content.pop("model") for content in contents]
-    load(session, states[0] if len(states) == 1 else merge(states), strict, keep_schedule)
+    load(session, states[0] if len(states) == 1 else merge(states), strict)
     return {key: value for content in contents for key, value in content.items()}
 
 

@@ -8,19 +8,18 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from pretrain.compat._errors import Refused, require, warn
-from pretrain.compat._files import Source, read_hdf5
+from pretrain.compat._files import PathOrStream, read_hdf5
 from pretrain.compat._states import common
 from pretrain.compat._states.common import MOMENTS, OURS
 from pretrain.compat._training.session import Session
 
 Tree = dict[str, Any]
-_SHARED = "shared_optimizer_state"
+_SECTIONS = ("model", "optimizer", "train_step_info")
 
 
 def capture(session: Session) -> Tree:
     info, ranks, mixed = session.info, session.options.distributed, session.options.mixed_precision.enabled
-    name, spans = info.optimizer_config.name, common.owned_spans(session)
-    weights, moments = common.weights_of(session), common.moments_of(session)
+    weights, spans = common.weights_of(session), common.owned_spans(session)
     split = {
         weight: {"original_dim": list(weights[weight].shape), "megatron_row_partition": -1}
         for weight, span in spans.items()
@@ -31,23 +30,15 @@ def capture(session: Session) -> Tree:
         weights = {weight: value for weight, value in weights.items() if weight not in session.trainer.buffers.spans}
         weights |= owned
 
-    optimizer: Tree = {}
-    for weight, keys in _optimizer_keys(session).items():
-        optimizer[weight] = {
-            key: common.cut(moments[MOMENTS.index(key)][weight], spans[weight])
-            if key in MOMENTS
-            else torch.tensor([session.trainer.updates + 1])
-            for key in keys
-        }
     state: Tree = {
         "model": {"full_precision": weights},
-        "optimizer": optimizer,
+        "optimizer": common.optimizer_state(session),
         "trainer_options": {
             "mixed_precision": mixed,
             "zero_stage": ranks.deepspeed_zero_optimization.stage,
             "world_rank": ranks.world_rank,
             "world_size": ranks.world_size,
-            "optimizer_name": name,
+            "optimizer_name": info.optimizer_config.name,
             "data_parallel_size": ranks.data_parallel_size,
             "horizontal_parallel_size": 1,
         },
@@ -70,7 +61,7 @@ def load(session: Session, state: Mapping[str, Any], strict: bool) -> None:
         place = (int(stored["world_rank"]), int(stored["world_size"]))
         if not common.is_zero(session) or place != (ranks.world_rank, ranks.world_size):
             raise RuntimeError(f"this state is ZeRO shard {place[0]} of {place[1]}: give load_checkpoint all of them")
-    for section in ("model", "optimizer", "train_step_info"):
+    for section in _SECTIONS:
         if section not in state:
             warn(f"Missing key: {section} in state_dict")
     common.restore(session, state, state.get("train_step_info", {}), extras, lambda: _contents(session, state, strict))
@@ -89,7 +80,7 @@ def is_shard(state: Mapping[str, Any]) -> bool:
     return bool(stored.get("zero_stage", 0) > 0)
 
 
-def read(paths: Sequence[Source]) -> Tree:
+def read(paths: Sequence[PathOrStream]) -> Tree:
     """One whole state, from its one file or from all its shards."""
     require(paths, "no checkpoint path is given")
     states = [read_hdf5(path) for path in paths]
@@ -112,48 +103,28 @@ def _merge(shards: list[Tree]) -> Tree:
     ranks = [int(shard["trainer_options"]["world_rank"]) for shard in shards]
     require(ranks == list(range(options["world_size"])), f"expected {options['world_size']} shards, got ranks {ranks}")
 
-    found: dict[tuple[str, ...], list[Any]] = {}
     shapes: dict[tuple[str, ...], Any] = {}
     for shard in shards:
         for weight, place in shard.get("partition_info", {}).items():
             paths: list[tuple[str, ...]] = [("optimizer", weight, key) for key in MOMENTS]
             paths += [("model", "full_precision", weight)] if options["mixed_precision"] else []
             shapes |= dict.fromkeys(paths, tuple(place["original_dim"]))
-        for section in shard.keys() & {"model", "optimizer", "train_step_info"}:
-            for path, value in _leaves(shard[section], (section,)):
-                found.setdefault(path, []).append(value)
-
+    sections = [{key: shard[key] for key in shard.keys() & _SECTIONS} for shard in shards]
     alone = {"world_rank": 0, "world_size": 1, "zero_stage": 0, "data_parallel_size": 1, "horizontal_parallel_size": 1}
-    merged: Tree = {"trainer_options": {**options, **alone}}
-    merged |= {key: shards[0][key] for key in ("user_dict", OURS) if key in shards[0]}
-    merged |= {"optimizer": {}} if "optimizer" in shards[0] else {}
-    for path, values in found.items():
-        if path in shapes:
-            value = np.concatenate([piece.ravel() for piece in values]).reshape(shapes[path])
-        else:
-            value = values[0]
-            agree = all(np.array_equal(value, other, equal_nan=True) for other in values)
-            require(agree, f"the shards differ in {'/'.join(path)}: they are not from one step of one run")
-        parent = merged
-        for key in path[:-1]:
-            parent = parent.setdefault(key, {})
-        parent[path[-1]] = value
-    return merged
+    from_first = {key: shards[0][key] for key in ("user_dict", OURS) if key in shards[0]}
+    return {"trainer_options": options | alone, **from_first, **_merge_trees(sections, (), shapes)}
 
 
-def _leaves(tree: Any, path: tuple[str, ...]) -> list[tuple[tuple[str, ...], Any]]:
-    if not isinstance(tree, Mapping):
-        return [(path, tree)]
-    return [leaf for key, value in tree.items() for leaf in _leaves(value, (*path, key))]
-
-
-def _optimizer_keys(session: Session) -> dict[str, tuple[str, ...]]:
-    match session.info.optimizer_config.name:
-        case "AdamOptimizer":
-            return dict.fromkeys(common.owned_spans(session), (*MOMENTS, "Update_Count"))
-        case "LambOptimizer":
-            return {**dict.fromkeys(common.owned_spans(session), MOMENTS), _SHARED: ("Step",)}
-    return {}
+def _merge_trees(trees: list[Any], path: tuple[str, ...], shapes: Mapping[tuple[str, ...], Any]) -> Any:
+    """`trees` are what the shards hold at `path`. Arrays at a path in `shapes` are joined; all others must agree."""
+    if isinstance(trees[0], Mapping):
+        keys = dict.fromkeys(key for tree in trees for key in tree)
+        return {key: _merge_trees([tree[key] for tree in trees if key in tree], (*path, key), shapes) for key in keys}
+    if path in shapes:
+        return np.concatenate([piece.ravel() for piece in trees]).reshape(shapes[path])
+    agree = all(np.array_equal(trees[0], other, equal_nan=True) for other in trees)
+    require(agree, f"the shards differ in {'/'.join(path)}: they are not from one step of one run")
+    return trees[0]
 
 
 def _by_first_name(session: Session, entries: Mapping[str, Any]) -> Tree:
@@ -177,7 +148,7 @@ def _check_keys(session: Session, state: Mapping[str, Any]) -> None:
         weights = _by_first_name(session, state["model"]["full_precision"])
         compare("[model][full_precision]", weights, network.weights, optional)
     if "optimizer" in state:
-        given, needed = _by_first_name(session, state["optimizer"]), _optimizer_keys(session)
+        given, needed = _by_first_name(session, state["optimizer"]), common.optimizer_keys(session)
         compare("[optimizer]", given, needed)
         for name, keys in needed.items():
             compare(f"[optimizer][{name}]", given[name], keys)

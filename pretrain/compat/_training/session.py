@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrain.compat._description import Description
+from pretrain.compat._description import Description, record_dtypes
 from pretrain.compat._errors import require, warn
 from pretrain.compat._networks.module import LossFunction, ModuleNetwork, parameters_of
 from pretrain.compat._networks.network import Network
@@ -85,8 +85,8 @@ class Session:
         self._model, self._loss_fn, self._settings_of, self._legacy = model, loss_fn, settings_of, legacy
         self.started = False
         self.pending: list[tuple[Any, Callable[[], None]]] = []  # states given before the start, and how to load each
-        self.micro_batches = 0  # accumulated since the last update
-        self.window_scale = 1.0  # their loss scale
+        self.torch_model = None if is_graph else model
+        self.keeps_schedule = info.optimization_step != 0  # a load must not overwrite the program's own `global_step`
         if is_graph:
             self._start({})
 
@@ -121,20 +121,20 @@ class Session:
             raise
         if self.window_ended:
             skipped = self.trainer.update(learning_rate=rate).skipped
-            self.micro_batches = 0
             self.info.all_finite = not skipped
+            if self.scaler:
+                self.scaler.update(self.scaler.find(), self.info)
             self.info.optimization_step += not skipped
             if skipped and not self.options.mixed_precision.enabled:
                 warn("a gradient is not finite, so its update is skipped")
         return [outputs[name] for name in fetches]
 
     def accumulate(self, run: Callable[[float], Tensor], *, last: bool, loss_scale: float | None) -> None:
+        """`loss_scale` applies if the program has no scaler."""
         self.trainer.seed = dropout_seed()
         # Dropout follows the program's own counter, which checkpoints restore.
         self.trainer.steps = (self.info.step - 1) // self.options.batch.gradient_accumulation_steps
-        self.trainer.accumulate(run, last=last, loss_scale=loss_scale)
-        self.window_scale = loss_scale or self.trainer.loss_scaler.loss_scale
-        self.micro_batches += 1
+        self.trainer.accumulate(run, last=last, loss_scale=self.scaler.loss_scale if self.scaler else loss_scale)
 
     def evaluate(self, arguments: Mapping[str, Any], fetches: Sequence[str]) -> list[Tensor]:
         inputs = self._prepare(arguments, fetches)
@@ -151,10 +151,6 @@ class Session:
         else:
             with new_file(path) as temporary:
                 temporary.write_bytes(self.onnx_model().SerializeToString())
-
-    @property
-    def torch_model(self) -> nn.Module | None:
-        return self._model if isinstance(self._model, nn.Module) else None
 
     def onnx_model(self) -> Any:
         """The forward pass and the loss with the current weights, or None before the start."""
@@ -176,10 +172,7 @@ class Session:
                 self._start(inputs)
         while self.pending:
             self.pending.pop(0)[1]()
-        entries = self.description.inputs
-        entries[:] = [
-            entry._replace(dtype=inputs[entry.name].dtype) if entry.name in inputs else entry for entry in entries
-        ]
+        record_dtypes(self.description.inputs, inputs)
         return {name: tensor.to(self.device) for name, tensor in inputs.items()}
 
     def _present(self, names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -189,10 +182,7 @@ class Session:
             if self.options.mixed_precision.enabled and tensor.is_floating_point():
                 dtype = torch.float32 if name == self.description.loss else torch.float16
             outputs[name] = tensor.to(self.device, dtype)
-        entries = self.description.outputs
-        entries[:] = [
-            entry._replace(dtype=outputs[entry.name].dtype) if entry.name in outputs else entry for entry in entries
-        ]
+        record_dtypes(self.description.outputs, outputs)
         return outputs
 
     def _start(self, sample: Mapping[str, Tensor]) -> None:
@@ -221,7 +211,6 @@ class Session:
             _Calls(),
             optimizer,
             precision=precision,
-            loss_scaler=self.scaler,
             reduction="mean",
             zero=options.distributed.deepspeed_zero_optimization.stage == 1,
             max_skipped_steps=None,

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from pretrain.compat._errors import is_number, require
@@ -46,51 +47,47 @@ class SGDConfig(_OptimizerConfig):
         super().__init__("SGDOptimizer", params, {"lr": lr})
 
 
+@dataclass(eq=False)
 class AdamConfig(_OptimizerConfig):
     class DecayMode(enum.IntEnum):
         BEFORE_WEIGHT_UPDATE = 0
         AFTER_WEIGHT_UPDATE = 1
 
-    def __init__(
-        self,
-        params: Groups = [],  # noqa: B006
-        lr: float = 0.001,
-        alpha: float = 0.9,
-        beta: float = 0.999,
-        lambda_coef: float = 0.0,
-        epsilon: float = 1e-8,
-        max_norm_clip: float = 1.0,
-        do_bias_correction: bool = True,
-        weight_decay_mode: DecayMode = DecayMode.BEFORE_WEIGHT_UPDATE,
-    ) -> None:
-        require(isinstance(do_bias_correction, bool), "'do_bias_correction' must be a bool")
-        require(isinstance(weight_decay_mode, self.DecayMode), "'weight_decay_mode' must be an AdamConfig.DecayMode")
-        self.alpha, self.beta, self.lambda_coef, self.epsilon = alpha, beta, lambda_coef, epsilon
-        self.max_norm_clip, self.do_bias_correction = max_norm_clip, do_bias_correction
-        self.weight_decay_mode = weight_decay_mode
-        super().__init__("AdamOptimizer", params, {"lr": lr, **vars(self)})
+    params: Groups = field(default_factory=list)
+    lr: float = 0.001
+    alpha: float = 0.9
+    beta: float = 0.999
+    lambda_coef: float = 0.0
+    epsilon: float = 1e-8
+    max_norm_clip: float = 1.0
+    do_bias_correction: bool = True
+    weight_decay_mode: DecayMode = DecayMode.BEFORE_WEIGHT_UPDATE
+
+    def __post_init__(self) -> None:
+        mode, defaults = self.weight_decay_mode, dict(vars(self))
+        require(isinstance(self.do_bias_correction, bool), "'do_bias_correction' must be a bool")
+        require(isinstance(mode, self.DecayMode), "'weight_decay_mode' must be an AdamConfig.DecayMode")
+        super().__init__("AdamOptimizer", defaults.pop("params"), defaults)
 
 
+@dataclass(eq=False)
 class LambConfig(_OptimizerConfig):
-    def __init__(
-        self,
-        params: Groups = [],  # noqa: B006
-        lr: float = 0.001,
-        alpha: float = 0.9,
-        beta: float = 0.999,
-        lambda_coef: float = 0.0,
-        ratio_min: float = -math.inf,
-        ratio_max: float = math.inf,
-        epsilon: float = 1e-6,
-        max_norm_clip: float = 1.0,
-        do_bias_correction: bool = False,
-    ) -> None:
-        require(isinstance(do_bias_correction, bool), "'do_bias_correction' must be a bool")
-        require(isinstance(ratio_min, float) and isinstance(ratio_max, float), "the ratio bounds must be floats")
-        self.alpha, self.beta, self.lambda_coef, self.epsilon = alpha, beta, lambda_coef, epsilon
-        self.max_norm_clip, self.do_bias_correction = max_norm_clip, do_bias_correction
-        self.ratio_min, self.ratio_max = ratio_min, ratio_max
-        super().__init__("LambOptimizer", params, {"lr": lr, **vars(self)})
+    params: Groups = field(default_factory=list)
+    lr: float = 0.001
+    alpha: float = 0.9
+    beta: float = 0.999
+    lambda_coef: float = 0.0
+    ratio_min: float = -math.inf
+    ratio_max: float = math.inf
+    epsilon: float = 1e-6
+    max_norm_clip: float = 1.0
+    do_bias_correction: bool = False
+
+    def __post_init__(self) -> None:
+        bounds, defaults = (self.ratio_min, self.ratio_max), dict(vars(self))
+        require(isinstance(self.do_bias_correction, bool), "'do_bias_correction' must be a bool")
+        require(all(isinstance(bound, float) for bound in bounds), "the ratio bounds must be floats")
+        super().__init__("LambOptimizer", defaults.pop("params"), defaults)
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
