@@ -17,7 +17,6 @@ from pretrain.model.memory import ROOM_FOR_GRAPHS
 from pretrain.objectives import Objective
 from pretrain.objectives.objective import Weighted
 from pretrain.parallel import buffers
-from pretrain.trainer.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +38,14 @@ class _Recording:
         return len(self.inputs[0])
 
 
-class CudaGraphEngine(Engine):
+class CudaGraphEngine(AutogradEngine):
     """A shape runs as usual when it first comes, which compiles what it needs, and is recorded when it comes again.
 
     A replay gives the same bits as a usual run, so it does not matter which micro-batches were replayed.
     """
 
     def __init__(self, objective: Objective) -> None:
-        self._objective, self._engine = objective, AutogradEngine(objective)
-        self.parts = self._engine.parts
+        super().__init__(objective)
         self.micro_batches = self.replayed = 0
         self.recordings: dict[tuple[int, ...], _Recording] = {}
         self._seen: set[tuple[int, ...]] = set()
@@ -63,9 +61,6 @@ class CudaGraphEngine(Engine):
         self.recordings.clear()
         torch.cuda.reset_peak_memory_stats()  # from now on the peak shows what a micro-batch needs
 
-    def updating(self) -> contextlib.AbstractContextManager[None]:
-        return self._engine.updating()
-
     def watch(
         self, parameters: Mapping[str, nn.Parameter], on_gradient: Callable[[str], None]
     ) -> list[RemovableHandle]:
@@ -73,8 +68,8 @@ class CudaGraphEngine(Engine):
         return super().watch(parameters, lambda name: self._on_gradient(name))
 
     def backward(self, batch: Weighted, scale: float) -> Tensor:
-        inputs = Inputs.of(self._objective.pad(batch.batch, batch.is_transient), self._objective.device)
-        factors = torch.tensor(batch.factors(scale), pin_memory=True).to(self._objective.device, non_blocking=True)
+        inputs = Inputs.of(self.objective.pad(batch.batch, batch.is_transient), self.objective.device)
+        factors = torch.tensor(batch.factors(scale), pin_memory=True).to(self.objective.device, non_blocking=True)
         tensors = [*inputs.tensors(), factors]
         shape = (*map(len, tensors), *inputs.all_layout.bounds, *inputs.read_layout.bounds)
         is_due = shape in self._seen and shape not in self.recordings
@@ -83,7 +78,7 @@ class CudaGraphEngine(Engine):
         self._seen.add(shape)
         self._count(recording := self.recordings.get(shape))
         if recording is None:
-            return self._engine.passes(inputs, factors)
+            return self.passes(inputs, factors)
         if recording.inputs is not tensors:
             torch._foreach_copy_(recording.inputs, tensors)
         for graph, names in recording.pieces:
@@ -152,7 +147,7 @@ class CudaGraphEngine(Engine):
 
     def _leave_capture(self) -> None:
         """When CUDA refuses to end a capture, torch 2.11 leaves the generator and the allocator in it."""
-        index = self._objective.device.index
+        index = self.objective.device.index
         generator = torch.cuda.default_generators[index]
         generator.graphsafe_set_state(generator.clone_state())
         with contextlib.suppress(RuntimeError):  # it has left already
@@ -161,7 +156,7 @@ class CudaGraphEngine(Engine):
     def _capture(self, inputs: Inputs, factors: Tensor) -> Pieces:
         """Runs nothing. The backward pass is cut into pieces, so that finished buckets can leave between them."""
         pieces: Pieces = []
-        sizes = {name: parameter.numel() for name, parameter in self._objective.model.named_parameters()}
+        sizes = {name: parameter.numel() for name, parameter in self.objective.model.named_parameters()}
 
         def begin() -> None:
             pieces.append((graph := torch.cuda.CUDAGraph(), []))
@@ -183,7 +178,7 @@ class CudaGraphEngine(Engine):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             try:
                 begin()
-                self._losses.copy_(self._engine.passes(inputs, factors))
+                self._losses.copy_(self.passes(inputs, factors))
                 pieces[-1][0].capture_end()
             except BaseException:
                 with contextlib.suppress(RuntimeError, IndexError):

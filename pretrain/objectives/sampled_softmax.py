@@ -4,8 +4,6 @@ The candidates are the micro-batch's own labels and some drawn words. A drawn wo
 its chance of being drawn, so that the sum is unbiased, also on text with other frequencies than those counted.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -17,6 +15,7 @@ from pretrain.model.flops import necessary_flops
 from pretrain.model.init.weight_init import unigram_log_probabilities
 from pretrain.model.ops.reference import Loss, gradient_of, run
 from pretrain.objectives.mlm import MaskedLM
+from pretrain.objectives.vocabulary import LossWithGradients
 from pretrain.trainer.precision import Precision
 
 _POWER = 0.6  # of the frequencies. The labels already bring the common words, so the draw leans towards the others
@@ -54,7 +53,16 @@ class SampledMaskedLM(MaskedLM):
         words, log_chances = self._candidates.draw(inputs.labels)
         features = self.model.word_features(hidden, inputs, self.ops)
         labels = torch.searchsorted(words, inputs.labels)
-        total = run(_AmongCandidates, self.ops, features, *self.model.decoder, words, log_chances, labels, scale)
+
+        def compute(features: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            rows = weight[words].requires_grad_(weight.requires_grad)
+            offsets = bias[words] - log_chances
+            loss, d_features, d_offsets = self.ops.cross_entropy_and_gradients(features, rows, offsets, labels, scale)
+            if weight.requires_grad:
+                gradient_of(weight).index_add_(0, words, gradient_of(rows))
+            return loss, d_features, torch.zeros_like(bias).index_copy_(0, words, d_offsets)
+
+        total = run(LossWithGradients, compute, features, *self.model.decoder)
         return Loss(total.detach(), total)
 
     def describe(self) -> str:
@@ -63,23 +71,3 @@ class SampledMaskedLM(MaskedLM):
     def flops(self, batch: Batch) -> float:
         words = self._candidates.expected(len(batch.labels))
         return necessary_flops(self.model.config.model_copy(update={"vocab_size": words}), batch)
-
-
-class _AmongCandidates(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, ops: Ops, features: Tensor, weight: Tensor, bias: Tensor, words: Tensor, log_chances: Tensor,
-        labels: Tensor, scale: float | Tensor,
-    ) -> Tensor:  # fmt: skip
-        rows = weight[words].requires_grad_(weight.requires_grad)
-        offsets = bias[words] - log_chances
-        loss, d_features, d_offsets = ops.cross_entropy_and_gradients(features, rows, offsets, labels, scale)
-        if weight.requires_grad:
-            gradient_of(weight).index_add_(0, words, gradient_of(rows))
-        ctx.gradients = d_features, torch.zeros_like(bias).index_copy_(0, words, d_offsets)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        (d_features, d_bias), ctx.gradients = ctx.gradients, None
-        return None, d_features, None, d_bias, None, None, None, None

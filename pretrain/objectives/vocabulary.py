@@ -1,6 +1,7 @@
 """Whole distributions over the vocabulary, a few targets at a time: drawing from one, and learning from one."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +38,21 @@ class Decoder:
         return self._ops.word_logits(features.detach().to(self.table.dtype), self.table, self._bias)
 
 
+class LossWithGradients(torch.autograd.Function):
+    """Applies `compute(features, weight, bias)`, which works as `Ops.cross_entropy_and_gradients` does: it returns the
+    loss and the gradients of `features` and `bias`, and adds that of `weight` in place."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Any, features: Tensor, weight: Tensor, bias: Tensor) -> Any:
+        loss, *ctx.gradients = compute(features, weight, bias)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        (d_features, d_bias), ctx.gradients = ctx.gradients, None
+        return None, d_features, None, d_bias
+
+
 def parts(targets: int, words: int, ops: Ops) -> list[slice]:
     """Of about equal size."""
     count = -(-targets // max(1, min(ops.logit_rows, _MOST_LOGITS // words)))
@@ -69,7 +85,8 @@ def soft_word_loss(
     """
     if model.config.on_fast_path:
         features = model.transform(hidden, ops)
-        both = run(_SoftLoss, ops, features, *model.decoder, labels, teacher, share, scale)
+        compute = partial(_soft_loss_and_gradients, labels=labels, teacher=teacher, share=share, ops=ops, scale=scale)
+        both = run(LossWithGradients, compute, features, *model.decoder)
         root = both[0]
     else:
 
@@ -86,37 +103,27 @@ def soft_word_loss(
     return Loss(both[0], root), Loss(both[1], both[1])
 
 
-class _SoftLoss(torch.autograd.Function):
-    """As `Ops.word_loss`, it makes its gradients with the loss, adds the table's in place, and ignores negative
-    labels."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, ops: Ops, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, teacher: LogitsOf,
-        share: float, scale: float | Tensor,
-    ) -> Tensor:  # fmt: skip
-        decoder, words = Decoder(weight, bias, ops), len(weight)
-        losses, d_bias, d_features = bias.new_zeros(2), torch.zeros_like(bias), []
-        for part in parts(len(labels), words, ops):
-            x, right, real = features[part], labels[part].clamp(min=0), (labels[part] >= 0).float()
-            log_q, log_p = decoder(x).log_softmax(1), teacher(part).log_softmax(1)
-            p, known = log_p.exp(), slice(log_p.shape[1])
-            terms = -log_q.gather(1, right[:, None])[:, 0], log_p.sub_(log_q[:, known]).mul_(p).sum(1)
-            losses += (torch.stack(terms) * real).sum(1)
-            d_logits = log_q.exp_()
-            d_logits[:, known].sub_(p, alpha=share)
-            places = torch.arange(len(x), device=x.device) * d_logits.shape[1] + right
-            d_logits.view(-1).index_add_(0, places, real, alpha=share - 1)
-            d_logits.mul_(real[:, None] * scale)
-            d_bias += d_logits.sum(0)[:words]
-            d_features.append(_through_decoder(d_logits, x, decoder.table, weight, ops))
-        ctx.gradients = torch.cat(d_features).to(features.dtype), d_bias
-        return losses
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        (d_features, d_bias), ctx.gradients = ctx.gradients, None
-        return None, d_features, None, d_bias, None, None, None, None
+def _soft_loss_and_gradients(
+    features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, teacher: LogitsOf, share: float, ops: Ops,
+    scale: float | Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Both losses, [2], for `LossWithGradients`. Negative labels are ignored."""
+    decoder, words = Decoder(weight, bias, ops), len(weight)
+    losses, d_bias, d_features = bias.new_zeros(2), torch.zeros_like(bias), []
+    for part in parts(len(labels), words, ops):
+        x, right, real = features[part], labels[part].clamp(min=0), (labels[part] >= 0).float()
+        log_q, log_p = decoder(x).log_softmax(1), teacher(part).log_softmax(1)
+        p, known = log_p.exp(), slice(log_p.shape[1])
+        terms = -log_q.gather(1, right[:, None])[:, 0], log_p.sub_(log_q[:, known]).mul_(p).sum(1)
+        losses += (torch.stack(terms) * real).sum(1)
+        d_logits = log_q.exp_()
+        d_logits[:, known].sub_(p, alpha=share)
+        places = torch.arange(len(x), device=x.device) * d_logits.shape[1] + right
+        d_logits.view(-1).index_add_(0, places, real, alpha=share - 1)
+        d_logits.mul_(real[:, None] * scale)
+        d_bias += d_logits.sum(0)[:words]
+        d_features.append(_through_decoder(d_logits, x, decoder.table, weight, ops))
+    return losses, torch.cat(d_features).to(features.dtype), d_bias
 
 
 def _through_decoder(d_logits: Tensor, x: Tensor, table: Tensor, weight: Tensor, ops: Ops) -> Tensor:

@@ -250,19 +250,13 @@ class Trainer:
     @contextmanager
     def _seeded(self) -> Iterator[None]:
         """Dropout follows from the position in the run, so there is no generator to save. The caller's is kept."""
-        device = self.buffers.values.device
-        generators = [torch.default_generator]
-        if device.type == "cuda":
-            generators.append(torch.cuda.default_generators[device.index])
-        states = [generator.get_state() for generator in generators]
+        values = self.buffers.values
+        gpus = [values.device.index] if values.is_cuda else []
         seed = xxhash.xxh3_64_intdigest(f"{self.seed} {self.steps} {self.rank} {self.micro_batches}".encode())
-        for generator in generators:
-            generator.manual_seed(seed >> 1)
-        try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+                generator.manual_seed(seed >> 1)
             yield
-        finally:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
 
     def _explain_divergence(self, last: StepResult) -> str:
         if math.isfinite(last.loss):
