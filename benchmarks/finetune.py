@@ -3,7 +3,7 @@
 python -m benchmarks.finetune tags --train TRAIN.tsv --test TEST.tsv [--model NAME] [--turns 2]
 python -m benchmarks.finetune pairs --pairs BLIMP/ [--model NAME] [--samples 1340] [--turns 2]
 
-The two sides take turns, so that the machine's ups and downs fall on both alike.
+The two sides take turns, so that changes in the machine's load affect both equally.
 """
 
 import argparse

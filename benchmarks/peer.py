@@ -27,7 +27,7 @@ from pretrain.parallel import Group
 
 
 def padded_to_longest(batch: Batch, size: int) -> dict[str, torch.Tensor]:
-    """The ends of books now and then add a row to `size`. The peer is spared it, and so a recompilation."""
+    """A document's end can add a row beyond `size`. That row is dropped, as it would cause a recompilation."""
     lengths = np.diff(batch.offsets)
     real = np.arange(lengths.max()) < lengths[:, None]
     labels = np.full(batch.tokens, -100)
@@ -90,7 +90,7 @@ def main(mode: str, flags: list[str]) -> None:
             for batch in data.batches(step, settings.global_batch_size, rank, size, accumulation):
                 yield padded_to_longest(batch, settings.global_batch_size // (size * accumulation))
 
-    # Where rows are as good as full, the expert is spared the attention mask, which would rule out flash attention.
+    # Where rows are almost full, the expert gets no attention mask, which would rule out flash attention.
     sparse, first = mode in ("sparse", "flex"), list(padded(8))
     room = -(-max(int((rows["labels"] != -100).sum()) for rows in first) // 8) * 8
     masked = np.mean([rows["attention_mask"].float().mean() for rows in first]) < 0.98

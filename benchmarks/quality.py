@@ -1,4 +1,4 @@
-"""What a recipe's model is worth on tasks, for a given budget.
+"""How a recipe's model scores on downstream tasks, for a given training budget.
 
 python -m benchmarks.quality biomedical --data-root DATA --recipes adapt default --max-steps 1000 --output-dir OUT
 

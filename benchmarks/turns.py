@@ -1,4 +1,4 @@
-"""Whole training programs that take turns on the machine, so that its ups and downs fall on all alike."""
+"""Whole training programs that take turns on the machine, so that changes in its load affect all of them equally."""
 
 import contextlib
 import json

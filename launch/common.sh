@@ -30,7 +30,7 @@ find_mpirun() {
     mpirun=("${PRETRAIN_MPIRUN:-$name}") open_mpi=''
     command -v -- "${mpirun[0]}" >/dev/null || fail "no ${mpirun[0]}: set PRETRAIN_MPIRUN"
     if [[ $("${mpirun[0]}" --version 2>&1) =~ Open\ ?(MPI|RTE) ]]; then
-        # Left alone, it ties a rank to one core, and gives other hosts none of this environment.
+        # By default Open MPI binds a rank to one core, and gives other hosts none of this environment.
         mpirun+=(--bind-to none) open_mpi=1
         for variable in $(compgen -e); do
             case $variable in
@@ -45,7 +45,7 @@ find_mpirun() {
 }
 
 # SIGNAL PID: Intel's mpirun, and some sites' srun, is a shell script that runs the real launcher as a child.
-# A signal would kill the script, and the ranks would never hear of it.
+# A signal would kill the script, and the ranks would never receive it.
 signal_launcher() {
     local children=() child
     if [[ $(readlink "/proc/$2/exe") =~ /(ba|da|k|z)?sh$ ]]; then
@@ -61,7 +61,7 @@ signal_launcher() {
 supervise() {
     local code ticks=0
     [[ $signalled ]] && return $INTERRUPTED
-    set -m # a process group of its own, out of the terminal's reach
+    set -m # a process group of its own, so that Ctrl-C does not reach it directly
     "$@" </dev/null &
     launcher=$!
     set +m

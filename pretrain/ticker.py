@@ -1,4 +1,4 @@
-"""A line now and then, so that a long job shows its pace."""
+"""Logs a long job's progress and ETA, at intervals that grow from 10 seconds to 5 minutes."""
 
 import logging
 import time

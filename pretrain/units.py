@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Sizes, durations and counts, formatted for messages."""
 
 
 def size(count: float) -> str:

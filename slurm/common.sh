@@ -24,7 +24,7 @@ slurm_pretrain() {
             ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} "$python" -m pretrain "$@"
         ;;
     mpirun)
-        # It starts one task a node, whose children are the ranks: that task needs all their cores, and no PMI.
+        # mpirun starts one task a node, whose children are the ranks: that task needs all their cores, and no PMI.
         find_mpirun
         # scancel sends SIGTERM to Open MPI's own processes too. They wait this long twice, and then kill the ranks.
         export OMPI_MCA_odls_base_sigkill_timeout=${OMPI_MCA_odls_base_sigkill_timeout:-12}

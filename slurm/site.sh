@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Everything that differs between clusters. slurm/submit reads it, and so does each job as it starts.
-# A value written as ${NAME:-default} gives way to the environment's.
+# A value written as ${NAME:-default} is used only if the environment does not set NAME.
 
 # export SBATCH_PARTITION=gpu
 # export SBATCH_ACCOUNT=my-project

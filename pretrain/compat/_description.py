@@ -78,7 +78,7 @@ def record_dtypes(entries: list[Any], tensors: Mapping[str, Tensor]) -> None:
 def bind(
     names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any], *, complete: bool, spare: int = 0
 ) -> dict[str, Any]:
-    """Positionals, or a sole list, fill `names` in order.
+    """Positional arguments, or a sole list, fill `names` in order.
 
     Up to `spare` further positionals are ignored, as are keywords that are not among `names`.
     """

@@ -7,7 +7,7 @@ from pretrain.errors import UserError
 
 
 class Refused(UserError, ValueError):
-    """ONNX Runtime could honour this setting, and this package cannot."""
+    """ONNX Runtime supported this setting, and this package does not."""
 
 
 def require(condition: object, message: str) -> None:

@@ -23,7 +23,7 @@ class AutogradEngine(Engine):
         return self.objective.updating()
 
     def passes(self, inputs: Inputs, factors: tuple[float, ...] | Tensor) -> Tensor:
-        """With `Weighted.factors`. Returns the weighted losses."""
+        """Forward and backward. `factors` come from `Weighted.factors`. Returns the weighted losses."""
         objective, weighted = self.objective, torch.zeros(self.parts, device=self.objective.device)
         with objective.forward_context():
             losses = {n: loss for n, loss in enumerate(objective.losses(inputs, factors[self.parts :])) if loss}

@@ -1,4 +1,4 @@
-"""Both passes as CUDA graphs. Launching their hundreds of kernels from Python can take longer than running them."""
+"""Forward and backward as CUDA graphs, since launching their kernels from Python can take longer than running them."""
 
 import contextlib
 import logging
@@ -21,8 +21,8 @@ from pretrain.parallel import buffers
 log = logging.getLogger(__name__)
 
 _MOST_SHAPES = 64
-# Micro-batches. A graph gives way only after so many without a replay, so recording can never become the main cost.
-_PATIENCE = 200
+# In micro-batches. A graph is evicted only after this many without a replay, so recording is never the main cost.
+_IDLE_LIMIT = 200
 
 Pieces = list[tuple[torch.cuda.CUDAGraph, list[str]]]  # each with the parameters whose gradients it completes
 
@@ -39,9 +39,9 @@ class _Recording:
 
 
 class CudaGraphEngine(AutogradEngine):
-    """A shape runs as usual when it first comes, which compiles what it needs, and is recorded when it comes again.
+    """The first micro-batch of a shape runs eagerly, which compiles its kernels, and the second is recorded.
 
-    A replay gives the same bits as a usual run, so it does not matter which micro-batches were replayed.
+    A replay gives the same bits as an eager run, so it does not matter which micro-batches were replayed.
     """
 
     def __init__(self, objective: Objective) -> None:
@@ -50,7 +50,7 @@ class CudaGraphEngine(AutogradEngine):
         self.recordings: dict[tuple[int, ...], _Recording] = {}
         self._seen: set[tuple[int, ...]] = set()
         self._paused_until = 0.0  # the count of micro-batches at which recording is tried again
-        self._replayed_at_last_look, self._has_warned = 0, False
+        self._replayed_at_last_check, self._has_warned = 0, False
         self._stream, self._pool = torch.cuda.Stream(objective.device), torch.cuda.graph_pool_handle()
         self._losses = torch.zeros(self.parts, device=objective.device)
         self._on_gradient: Callable[[str], None] = lambda _: None
@@ -91,14 +91,14 @@ class CudaGraphEngine(AutogradEngine):
         self.micro_batches += 1
         if recording:
             self.replayed, recording.last_used = self.replayed + 1, self.micro_batches
-        if self.micro_batches % _PATIENCE:
+        if self.micro_batches % _IDLE_LIMIT:
             return
-        recent, self._replayed_at_last_look = self.replayed - self._replayed_at_last_look, self.replayed
-        if recent < _PATIENCE / 2:
+        recent, self._replayed_at_last_check = self.replayed - self._replayed_at_last_check, self.replayed
+        if recent < _IDLE_LIMIT / 2:
             cause = "their shapes vary too much"
             if self.micro_batches <= self._paused_until:
                 cause = "the GPU has no memory left for graphs; a lower --micro-batch-size would free some"
-            self._warn(f"only {recent} of the last {_PATIENCE} micro-batches were replayed as CUDA graphs ({cause})")
+            self._warn(f"only {recent} of the last {_IDLE_LIMIT} micro-batches were replayed as CUDA graphs ({cause})")
 
     def _warn(self, problem: str) -> None:
         if not self._has_warned:
@@ -107,24 +107,24 @@ class CudaGraphEngine(AutogradEngine):
         self._has_warned = True
 
     def _make_room(self, tokens: int) -> bool:
-        """For one more recording, of so many tokens."""
+        """Returns whether a micro-batch of `tokens` may be recorded now. It may drop other recordings for that."""
         if self.micro_batches < self._paused_until:
             return False
         idle = {shape: self.micro_batches - each.last_used for shape, each in self.recordings.items()}
-        if len(idle) >= _MOST_SHAPES and max(idle.values(), default=0) < _PATIENCE:
+        if len(idle) >= _MOST_SHAPES and max(idle.values(), default=0) < _IDLE_LIMIT:
             return False
         # Replays may be under way. They use the memory that is freed here, and the random state that a capture writes.
         torch.cuda.synchronize()
         if len(idle) >= _MOST_SHAPES:
             del self.recordings[max(idle, key=idle.__getitem__)]
-        # Graphs share a pool, which a larger shape makes grow and which is freed only with the last of them.
+        # Graphs share a memory pool. A larger shape makes it grow, and it is freed only with the last graph.
         grows = all(each.tokens < tokens for each in self.recordings.values())
         if _has_memory(ROOM_FOR_GRAPHS if grows else ROOM_FOR_GRAPHS / 2):
             return True
         if grows and self.recordings:
             self.recordings.clear()
             return self._make_room(tokens)
-        self._paused_until = self.micro_batches + _PATIENCE
+        self._paused_until = self.micro_batches + _IDLE_LIMIT
         return False
 
     def _record(self, inputs: Inputs, factors: Tensor) -> Pieces | None:
@@ -133,10 +133,10 @@ class CudaGraphEngine(AutogradEngine):
             self._pool = torch.cuda.graph_pool_handle()
         try:
             pieces = self._capture(inputs, factors)
-        except Exception as error:  # CUDA's, torch's and Triton's share no class. A real fault recurs in the usual run
+        except Exception as error:  # CUDA's, torch's and Triton's share no class. A real fault recurs in the eager run
             self.recordings.clear()
             self._paused_until = (
-                self.micro_batches + _PATIENCE if isinstance(error, torch.OutOfMemoryError) else math.inf
+                self.micro_batches + _IDLE_LIMIT if isinstance(error, torch.OutOfMemoryError) else math.inf
             )
             self._leave_capture()
             cause = str(error).strip().partition("\n")[0]
@@ -154,13 +154,13 @@ class CudaGraphEngine(AutogradEngine):
             torch._C._cuda_endAllocateToPool(index, self._pool)
 
     def _capture(self, inputs: Inputs, factors: Tensor) -> Pieces:
-        """Runs nothing. The backward pass is cut into pieces, so that finished buckets can leave between them."""
+        """Runs no kernel. The backward pass is cut into pieces, so that finished buckets can be sent between them."""
         pieces: Pieces = []
         sizes = {name: parameter.numel() for name, parameter in self.objective.model.named_parameters()}
 
         def begin() -> None:
             pieces.append((graph := torch.cuda.CUDAGraph(), []))
-            graph.capture_begin(self._pool, capture_error_mode="relaxed")  # other threads save, and watch NCCL
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")  # the checkpoint and NCCL threads call CUDA
 
         def note(name: str) -> None:
             graph, names = pieces[-1]

@@ -25,7 +25,7 @@ def score(
 ) -> tuple[dict[str, float], int] | None:
     """Collective. The means over all ranks, as columns of metrics, and the count of targets.
 
-    `unigram` holds the words' log probabilities. None if `stop` comes true on any rank first.
+    `unigram` holds the words' log probabilities. Returns None if `stop` returns true on any rank.
     """
     first = f"eval_{objective.loss_names[0]}"
     totals: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(2), {first: np.zeros(2)})

@@ -1,5 +1,5 @@
-"""The generator of replaced-token detection. It has ELECTRA's maths whatever the model's family, and so runs on the
-fast path."""
+"""The generator of replaced-token detection. It has ELECTRA's architecture whatever the model's family, so it
+runs on the fused kernels."""
 
 import logging
 from pathlib import Path
@@ -43,13 +43,13 @@ def generator_config(model: Encoder, width: int | None) -> ElectraConfig:
 
 @torch.no_grad()
 def start_generator(generator: Bert, model: Encoder, setup: Setup) -> bool:
-    """Returns whether it is the trained one of the run that `model` comes from."""
+    """Sets the first weights. Returns whether they are those of the generator that was saved with `model`."""
     plan, table = setup.plan, generator.word_table
     device, new = table.device, Bert(generator.config)
     init_as_published(new, plan.seed + 1)
     new.word_table.copy_(model.word_table)
     if plan.weight_init != "bert" or setup.origin:
-        _head_start(new, setup)
+        _init_around_word_table(new, setup)
     weights, is_kept = new.state_dict(), False
     if setup.origin and Path(setup.origin).is_dir():
         saved = {
@@ -68,13 +68,13 @@ def start_generator(generator: Bert, model: Encoder, setup: Setup) -> bool:
     return is_kept
 
 
-def _head_start(generator: Bert, setup: Setup) -> None:
-    """The start of --weight-init neighbours, around a word table of any scale, which may be trained already."""
+def _init_around_word_table(generator: Bert, setup: Setup) -> None:
+    """Initialises as --weight-init neighbours does, around a word table of any scale, which may be trained already."""
     config, table = generator.config, generator.word_table
     scale = float(table.square().mean().sqrt())
     channels = init_neighbours(generator, setup.data.token_counts, amplitude=2 * scale)
     if config.embedding_width > config.hidden_size:  # all of a word's channels reach the layers, and not only the first
         rest = generator.bert.embeddings_project.weight[channels:, channels:]
         rest.normal_(0, rest.shape[1] ** -0.5, generator=torch.Generator().manual_seed(setup.plan.seed + 2))
-    # The first logits spread by 1 at most.
+    # Keeps the standard deviation of the first logits at 1 or less.
     generator.cls.predictions.transform.LayerNorm.weight.mul_(min(1, 1 / (scale * config.embedding_width**0.5)))

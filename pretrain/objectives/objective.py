@@ -1,4 +1,4 @@
-"""The seam between a training objective and all that runs it."""
+"""The interface between a training objective and the code that runs it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class Weighted:
 
     batch: Batch
     weights: tuple[float, ...]
-    is_transient: bool = False  # micro-batches of this size will soon stop coming
+    is_transient: bool = False  # this micro-batch size is used for a few steps only
 
     def factors(self, scale: float) -> tuple[float, ...]:
         """The weights, and then the same under a loss scale."""
@@ -47,10 +47,10 @@ class Setup:
 
 
 class Objective(ABC):
-    # Columns of metrics.jsonl, each ending in _loss. The first is the one that is watched, and also evaluated.
+    # Columns of metrics.jsonl, each ending in _loss. The health rules follow the first, which is also evaluated.
     loss_names: ClassVar[tuple[str, ...]]
     takes_pairs: ClassVar[bool] = False
-    heads: ClassVar[tuple[str, ...]] = (WORD_HEAD,)  # of the model, which it trains on single tokens
+    heads: ClassVar[tuple[str, ...]] = (WORD_HEAD,)  # the model's per-token heads that it trains
     flags: ClassVar[tuple[str, ...]] = ()  # those of `ObjectiveSettings` that only it reads
     legend: ClassVar[str] = "Masks in held-out text, filled in as [guess], or [guess ≠ truth] where wrong"
 
@@ -67,7 +67,7 @@ class Objective(ABC):
         return []
 
     def corrupt(self, drawn: Drawn) -> Batch:
-        """Chooses the targets and hides them. All chance must come from the samples' keys."""
+        """Chooses the targets and hides them. All randomness must come from the samples' keys."""
         return mask(drawn)
 
     @abstractmethod
@@ -76,7 +76,7 @@ class Objective(ABC):
 
     @abstractmethod
     def losses(self, inputs: Inputs, scales: Sequence[float] | Tensor) -> Sequence[Loss | None]:
-        """The forward pass. A loss with no terms is None. To be replayed as a graph, it must not read a tensor."""
+        """The forward pass. A loss with no terms is None. For CUDA graphs, it must not read a tensor's value."""
 
     @abstractmethod
     def evaluation_sums(self, inputs: Inputs) -> dict[str, tuple[float, int]]:
@@ -87,12 +87,12 @@ class Objective(ABC):
         return {}
 
     def guesses(self, inputs: Inputs, words: int) -> list[tuple[int, str]]:
-        """For people to read: at the first targets, one of the tokenizer's `words`, and a note to go after it."""
+        """For the log: at each of the first targets, a predicted id below `words`, and a note to print after it."""
         logits = next(self.model.word_logits(self.model(inputs, self.ops), inputs, self.ops))
         return [(word, "") for word in logits[:, :words].argmax(1).tolist()]
 
     def describe(self) -> str | None:
-        """What it runs beside the model, for a run's first lines."""
+        """Names the modules that it runs beside the model, for the summary at the start of a run."""
         return None
 
     @property
@@ -100,7 +100,7 @@ class Objective(ABC):
         return self.ops.replayable and all(ops.replayable for _, ops in self.others)
 
     def updating(self) -> AbstractContextManager[None]:
-        """Surrounds each update of the weights, without autograd."""
+        """Entered around each update of the weights, without autograd."""
         return nullcontext()
 
     def charts(self) -> dict[str, str]:
@@ -108,7 +108,7 @@ class Objective(ABC):
         return {}
 
     def pad(self, batch: Batch, coarse: bool = False) -> Batch:
-        """To one of a few shapes, for CUDA graphs. What it adds must change no loss."""
+        """Pads to one of a few shapes, for CUDA graphs. The padding must not change any loss."""
         return padded_for_graphs(batch, coarse)
 
     def flops(self, batch: Batch) -> float:

@@ -2,7 +2,7 @@
 whether it was replaced.
 
 The word tables are shared as in DeBERTa-v3: the model's is the generator's plus a difference, and the model's gradient
-moves only the difference. Here the model's table holds that sum, except during an update. So the model is whole
+moves only the difference. Here the model's table holds that sum, except during an update. So the model is complete
 whenever it is run or saved, and no family needs to know of the sharing.
 """
 
@@ -38,7 +38,7 @@ _STREAM = 16  # among the random streams of a sample
 
 
 class ReplacedTokens(Objective):
-    # The generator's loss is the one that is watched, since the model's task gets harder as the generator learns.
+    # The health rules follow the generator's loss, since the model's task gets harder as the generator learns.
     loss_names = ("generator_loss", "rtd_loss")
     heads = (DETECTION_HEAD,)
     flags = ("generator_width",)
@@ -66,7 +66,7 @@ class ReplacedTokens(Objective):
             return start_generator(self.generator, model, setup), has_head
 
         has_generator, has_head = setup.group.on_root(start)
-        # The generator's table is no new weight: it is the model's, which would move with it.
+        # The generator's word table is left out: it is shared, so fitting it would change the model's.
         generator = [each for each in self.generator.parameters() if each is not self.generator.word_table]
         return [*([] if has_generator else generator), *([] if has_head else self.head.parameters())]
 
@@ -110,8 +110,8 @@ class ReplacedTokens(Objective):
 
     def guesses(self, inputs: Inputs, words: int) -> list[tuple[int, str]]:
         filled = torch.cat([drawn for _, _, drawn in self._draw(self._features(inputs), inputs)])
-        beliefs = self._detect(inputs, filled)[0][inputs.targets].sigmoid()
-        return [(word, f" {belief:.0%}") for word, belief in zip(filled.tolist(), beliefs.tolist(), strict=True)]
+        chances = self._detect(inputs, filled)[0][inputs.targets].sigmoid()
+        return [(word, f" {chance:.0%}") for word, chance in zip(filled.tolist(), chances.tolist(), strict=True)]
 
     def charts(self) -> dict[str, str]:
         return {
@@ -144,7 +144,7 @@ class ReplacedTokens(Objective):
             table.add_(shared)
 
     def _features(self, inputs: Inputs) -> Tensor:
-        """The generator's, [targets, width of the word table]."""
+        """The generator's features at the targets, [targets, width of the word table]."""
         return self.generator.word_features(self.generator(inputs, self.generator_ops), inputs, self.generator_ops)
 
     def _draw(self, features: Tensor, inputs: Inputs) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -153,7 +153,11 @@ class ReplacedTokens(Objective):
         noise = inputs.noise.index_select(0, inputs.targets)
         for part in parts(len(features), words, self.generator_ops):
             logits = decoder(features[part])
-            yield part, logits, sample(logits, noise[part]).clamp(max=words - 1)  # which only overflowed logits need
+            yield (
+                part,
+                logits,
+                sample(logits, noise[part]).clamp(max=words - 1),
+            )  # only overflowed logits need the clamp
 
     def _detect(self, inputs: Inputs, filled: Tensor) -> tuple[Tensor, Tensor]:
         """With `filled` at the targets: each token's logit, and 1 where it is not the text's own."""

@@ -18,7 +18,7 @@ from pretrain.objectives.mlm import MaskedLM
 from pretrain.objectives.vocabulary import LossWithGradients
 from pretrain.trainer.precision import Precision
 
-_POWER = 0.6  # of the frequencies. The labels already bring the common words, so the draw leans towards the others
+_POWER = 0.6  # of the frequencies. The labels already cover the common words, so the draw favours the others
 
 
 class Candidates:

@@ -35,7 +35,7 @@ class Teacher:
 
     @torch.no_grad()
     def read(self, inputs: Inputs) -> Tensor:
-        """Its last hidden states. One that guesses no words may never have seen a mask, so it gets the text itself."""
+        """Its last hidden states. A teacher without a word head may not know [MASK], so it gets unmasked text."""
         if self.model.config.segments == 1:
             inputs = replace(inputs, token_type_ids=torch.zeros_like(inputs.token_type_ids))
         if not self.weight:
@@ -60,7 +60,7 @@ class Distillation(MaskedLM):
         self.teacher = teacher
         self.others.append((teacher.model, teacher.ops))
         if teacher.hidden_weight:
-            # From zero, it sends a trained student no gradient until it has itself learned something.
+            # It starts at zero, so that an untrained projection sends no gradient into a trained student.
             self.projection = Linear(model.config.hidden_size, teacher.model.config.hidden_size).to(self.device)
             nn.init.zeros_(self.projection.weight)
             model.attach("projection", self.projection)
@@ -76,7 +76,7 @@ class Distillation(MaskedLM):
         model, ops, teacher = self.model, self.ops, self.teacher
         if teacher.hidden_weight:
             inputs = inputs.at_every_token()
-        theirs = teacher.read(inputs)  # first, so that its activations are gone before the student's come
+        theirs = teacher.read(inputs)  # first, so that its activations are freed before the student runs
         hidden, words, divergence, distance = model(inputs, ops), None, None, None
         if len(inputs.labels) and teacher.weight:
             at_targets, predictions = hidden.index_select(0, inputs.target_rows), teacher.predict(theirs, inputs)
@@ -109,9 +109,9 @@ class Distillation(MaskedLM):
         config, teacher = self.teacher.model.config, self.teacher
         path = "" if config.on_fast_path else ", through its stock module"
         shape = f"{counted(config.num_hidden_layers, 'layer')} x {config.hidden_size}"
-        lessons = [f"{teacher.weight:.0%} of the loss on words"] * bool(teacher.weight)
-        lessons += ["its hidden states"] * bool(teacher.hidden_weight)
-        return f"the teacher {teacher.name}: {shape}{path}, for {' and '.join(lessons)}"
+        targets = [f"{teacher.weight:.0%} of the loss on words"] * bool(teacher.weight)
+        targets += ["its hidden states"] * bool(teacher.hidden_weight)
+        return f"the teacher {teacher.name}: {shape}{path}, for {' and '.join(targets)}"
 
     def flops(self, batch: Batch) -> float:
         teacher, student = self.teacher, self.model.config

@@ -1,4 +1,4 @@
-"""Whole distributions over the vocabulary, a few targets at a time: drawing from one, and learning from one."""
+"""Sampling from and distilling distributions over the whole vocabulary, a few targets at a time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ LogitsOf = Callable[[slice], Tensor]  # some of the targets -> [those, the token
 
 
 class Decoder:
-    """A model's projection onto its words, without autograd. Spare words that are never likely fill its last block,
+    """A model's projection onto its words, without autograd. Dummy words with very low logits fill its last block,
     since tensor cores want aligned rows."""
 
     def __init__(self, weight: Tensor, bias: Tensor, ops: Ops) -> None:
@@ -54,7 +54,7 @@ class LossWithGradients(torch.autograd.Function):
 
 
 def parts(targets: int, words: int, ops: Ops) -> list[slice]:
-    """Of about equal size."""
+    """Slices of the targets, of about equal size, each with few enough logits to hold at once."""
     count = -(-targets // max(1, min(ops.logit_rows, _MOST_LOGITS // words)))
     return [slice(each * targets // count, (each + 1) * targets // count) for each in range(count)]
 
@@ -81,7 +81,7 @@ def soft_word_loss(
 ) -> tuple[Loss, Loss]:
     """The cross-entropy of the labels, and the KL divergence from the teacher. `hidden` is [targets, width].
 
-    The backward pass starts from the first, and is that of 1 - `share` times the one plus `share` times the other.
+    The backward pass starts from the first, and is that of (1 - `share`) * cross-entropy + `share` * divergence.
     """
     if model.config.on_fast_path:
         features = model.transform(hidden, ops)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pretrain.optim.optimizer import Optimizer
 from pretrain.optim.state import OptimizerState, ParameterGroup, Update
 
-_LONG_AGO = 1e9  # a step count at which bias correction has no effect
+_UNCORRECTED_STEP = 1e9  # a step count at which bias correction has no effect
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class Adaptive(Optimizer):
             return
         if out is not weights:
             torch._foreach_copy_(out, weights)
-        steps = [values.new_full((), update.number if self.bias_correction else _LONG_AGO)] * len(out)
+        steps = [values.new_full((), update.number if self.bias_correction else _UNCORRECTED_STEP)] * len(out)
         torch._fused_adamw_(
             out, gradients, means, squares, [], steps, lr=rate, beta1=self.betas[0], beta2=self.betas[1],
             weight_decay=(1 - keep) / rate if rate else 0.0, eps=epsilon, amsgrad=False, maximize=False,
@@ -66,7 +66,7 @@ class Adaptive(Optimizer):
 class Adam(Adaptive):
     """Adam with decoupled weight decay, as `torch.optim.AdamW`."""
 
-    decay_after_update: bool = False  # the older form: epsilon joins before bias correction, and decay comes last
+    decay_after_update: bool = False  # the older form: epsilon is added before bias correction, and decay is last
 
     def step(self, state: OptimizerState, update: Update) -> None:
         for group in state.groups:

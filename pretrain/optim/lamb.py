@@ -1,4 +1,4 @@
-"""LAMB and StableAdamW, which give each tensor a rate of its own. Sharding does not change it."""
+"""LAMB and StableAdamW, which give each tensor a rate of its own. Sharding does not change that rate."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from pretrain.parallel.buffers import FlatBuffers
 
 @dataclass(frozen=True, kw_only=True)
 class _RateForEachTensor(Adaptive, ABC):
-    """Adam's direction, with weight decay, at a rate that two sums over each whole tensor decide."""
+    """Adam's direction, with weight decay, at a rate computed for each tensor from two sums over all of it."""
 
     def new_state(self, buffers: FlatBuffers) -> OptimizerState:
         state = super().new_state(buffers)
@@ -26,7 +26,7 @@ class _RateForEachTensor(Adaptive, ABC):
         rows = {name: number for number, name in enumerate(buffers.parameters)}
         sums = direction.new_zeros(len(rows), 2, dtype=torch.float64)
         for group in filter(lambda group: group.pieces, state.groups):
-            for owner, pair in zip(group.pieces, group.settings.direct(state, group, update), strict=True):
+            for owner, pair in zip(group.pieces, group.settings.direction_sums(state, group, update), strict=True):
                 sums[rows[owner.name]].add_(pair)
         if buffers.sharded:
             buffers.transport.all_reduce(sums.view(-1))()
@@ -44,7 +44,7 @@ class _RateForEachTensor(Adaptive, ABC):
         return pieces
 
     @abstractmethod
-    def direct(self, state: OptimizerState, group: ParameterGroup, update: Update) -> Tensor:
+    def direction_sums(self, state: OptimizerState, group: ParameterGroup, update: Update) -> Tensor:
         """Writes the group's direction. Returns its pieces' sums, [pieces, 2]."""
 
     @abstractmethod
@@ -58,7 +58,7 @@ class Lamb(_RateForEachTensor):
 
     ratio_bounds: tuple[float, float] = (-math.inf, math.inf)
 
-    def direct(self, state: OptimizerState, group: ParameterGroup, update: Update) -> Tensor:
+    def direction_sums(self, state: OptimizerState, group: ParameterGroup, update: Update) -> Tensor:
         pieces = self._write_direction(state, group, update)
         return torch.stack([squared_norms(group.of_flat(state.buffers.values)), squared_norms(pieces)], dim=1)
 
@@ -71,7 +71,7 @@ class StableAdamW(_RateForEachTensor):
     """AdamW that slows a tensor down while its gradient is larger than its second moment expects (Wortsman et al.)."""
 
     def new_state(self, buffers: FlatBuffers) -> OptimizerState:
-        """The sizes of each group's pieces go to the device once, since a GPU is waited for at each such copy."""
+        """The sizes of each group's pieces are copied to the device once, since each such copy waits for the GPU."""
         state = super().new_state(buffers)
         sizes = {each.names[0]: [piece.span.stop - piece.span.start for piece in each.pieces] for each in state.groups}
         state.scratch["sizes"] = {
@@ -79,7 +79,7 @@ class StableAdamW(_RateForEachTensor):
         }
         return state
 
-    def direct(self, state: OptimizerState, group: ParameterGroup, update: Update) -> Tensor:
+    def direction_sums(self, state: OptimizerState, group: ParameterGroup, update: Update) -> Tensor:
         gradients, ratios = group.of_flat(state.buffers.gradients), group.of_state(state.scratch["direction"])
         gain, beta, correction = self.gain(update), self.betas[1], self.corrections(update)[1]
         # g / max(sqrt(v), epsilon), with v as this update will leave it. Adam's pass clears g, so this comes first.

@@ -1,4 +1,4 @@
-"""Muon: orthogonal updates of whole matrices, shared out over the ranks."""
+"""Muon: orthogonal updates of whole matrices, divided among the ranks."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from pretrain.parallel.buffers import FlatBuffers
 
 _QUINTIC = (3.4445, -4.775, 2.0315)  # Keller Jordan's: five rounds bring singular values above 0.003 into [0.7, 1.2]
 _ROUNDS = 5
-_THINNEST = 8  # a matrix with fewer rows is a classifier, whose few classes are better left to Adam
+_THINNEST = 8  # a matrix with fewer rows is a classifier, which is left to Adam
 _STACK = 32 << 20  # the most elements that are made orthogonal at once
 
 
@@ -73,7 +73,7 @@ class Muon(Adam):
         return state
 
     def step(self, state: OptimizerState, update: Update) -> None:
-        """A rank updates only the matrices that reach into its parts of the buckets, and fetches the other parts.
+        """A rank updates only the matrices that overlap its parts of the buckets, and fetches the other parts.
 
         So ranks share the work, and cannot drift apart by rounding differently.
         """
@@ -105,7 +105,7 @@ class Muon(Adam):
 
 
 def _own_names(group: ParameterGroup, buffers: FlatBuffers) -> list[str]:
-    """Of the matrices that this rank updates."""
+    """The names of the matrices that this rank updates."""
     spans = ((name, buffers.spans[name]) for name in group.names)
     return [name for name, span in spans if any(p.start < span.stop and span.start < p.stop for p in buffers.parts)]
 

@@ -39,7 +39,7 @@ class Optimizer:
         return dataclasses.replace(self, overrides={}, **self.overrides.get(name, {}))
 
     def gain(self, update: Update) -> float:
-        """What unscales and clips the gradient."""
+        """The factor that unscales and clips the gradient."""
         return 1 / (update.divisor * max(1.0, update.norm / (self.max_grad_norm or math.inf)))
 
     def step(self, state: OptimizerState, update: Update) -> None:

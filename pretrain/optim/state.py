@@ -13,7 +13,7 @@ from pretrain.parallel.buffers import FlatBuffers, Piece
 class Update(NamedTuple):
     learning_rate: float
     number: int  # from 1
-    divisor: float  # the true gradient is the buffer's over this
+    divisor: float  # the true gradient is the buffer's divided by this
     norm: float  # of the true gradient
 
 
@@ -24,7 +24,7 @@ class ParameterGroup:
     settings: Any  # an Optimizer
     names: list[str] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
-    _views: dict[Tensor, list[Tensor]] = field(default_factory=dict)  # a GPU would stand idle while they are cut
+    _views: dict[Tensor, list[Tensor]] = field(default_factory=dict)  # cached: slicing each step would stall a GPU
 
     def of_flat(self, flat: Tensor) -> list[Tensor]:
         return self._views.get(flat) or self._views.setdefault(flat, [flat[piece.span] for piece in self.pieces])
@@ -63,7 +63,7 @@ def squared_norms(tensors: list[Tensor]) -> Tensor:
     """[len(tensors)] in float64, of one-dimensional tensors."""
     if tensors[0].device.type != "cpu":
         return torch.stack(torch._foreach_norm(tensors)).double().square()
-    # The CPU's norm adds in fp32 from end to end, and loses digits over millions of elements. Rows keep it exact.
+    # The CPU's norm adds in fp32 from end to end, and loses digits over millions of elements. Short rows avoid that.
     totals = []
     for tensor in tensors:
         whole = len(tensor) - len(tensor) % 1024

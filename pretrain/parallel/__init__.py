@@ -1,4 +1,4 @@
-"""Ranks: finding the launcher, talking between them, and sharing out gradients and optimizer state."""
+"""Data parallelism: detecting the launcher, collectives, and sharding gradients and optimizer state."""
 
 from pretrain.parallel.connect import connect
 from pretrain.parallel.group import Group

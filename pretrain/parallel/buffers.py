@@ -1,4 +1,4 @@
-"""Parameters and gradients in flat buffers, cut into buckets that the ranks share out."""
+"""Parameters and gradients in flat buffers, cut into buckets that are divided among the ranks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ BUCKET_ELEMENTS = 8 << 20
 
 @dataclass(frozen=True)
 class Piece:
-    """The stretch of one parameter that this rank updates."""
+    """The range of one parameter that this rank updates."""
 
     name: str
     span: slice  # in the flat buffers
@@ -86,7 +86,7 @@ class FlatBuffers:
                 whole[bucket].copy_(joined)
 
     def scatter_state(self, tensors: Mapping[str, Tensor], state: Tensor) -> None:
-        """Take this rank's pieces of whole tensors. A parameter that was frozen until now has none."""
+        """Take this rank's pieces of whole tensors. A parameter that was frozen until now is not in `tensors`."""
         for piece in filter(lambda piece: piece.name in tensors, self.pieces):
             start = piece.span.start - self.spans[piece.name].start
             state[piece.state].copy_(tensors[piece.name].flatten()[start : start + piece.span.stop - piece.span.start])

@@ -20,7 +20,7 @@ def connect() -> Group:
         launcher.keep_torch_to_loopback()
     needs_mpi = found.control == "mpi" and not adopted
     if needs_mpi and launcher.would_shadow_nccl_plugin(found):
-        needs_mpi = not os.environ.keys() & {"MASTER_ADDR", "SLURM_STEP_NODELIST"}  # with either, gloo can meet alone
+        needs_mpi = not os.environ.keys() & {"MASTER_ADDR", "SLURM_STEP_NODELIST"}  # with either, gloo needs no MPI
         if needs_mpi and found.rank == 0:
             launcher.say(
                 "warning: pip's MPICH hides the libraries of NCCL's network plugin, so NCCL may fall back to TCP: "

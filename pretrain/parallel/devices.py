@@ -60,7 +60,7 @@ def _take_gpu(wanted: str, group: Group, share: bool, cpu_if_too_few: bool) -> t
             "%d ranks take turns on %s: --share-gpus is for checking correctness, not for speed",
             *(group.size, "one GPU" if len(set(gpus)) == 1 else f"{len(set(gpus))} GPUs"),
         )
-        # NCCL refuses two ranks on one GPU of one host. Ranks that it takes for separate hosts talk through sockets.
+        # NCCL refuses two ranks on one GPU of one host. Ranks that it takes for separate hosts use sockets.
         os.environ["NCCL_HOSTID"] = f"{group.hosts[group.rank]}-rank-{group.rank}"
     elif visible[group.rank] < group.local_size:
         log.warning(
@@ -97,6 +97,6 @@ def _keep_freed_memory() -> None:
 
 def _keep_few_onednn_programs() -> None:
     """oneDNN compiles a program for each shape of a bf16 product, and both it and torch keep 1,024. Most steps bring
-    new shapes, so those would take gigabytes, and scatter the heap further with every step."""
+    new shapes, so those would take gigabytes, and fragment the heap further with every step."""
     for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(capacity, "64")

@@ -14,10 +14,10 @@ _LEAST_DRIVER = {12: 525, 13: 580}  # by the major version of CUDA
 
 
 def why_unusable(index: int) -> str | None:
-    """Torch counts GPUs that it cannot use, so this one is made to compute something."""
+    """Torch counts GPUs that it cannot use, so this runs a small computation on it."""
     name, capability = f"GPU {index}", None
     try:
-        with warnings.catch_warnings(action="ignore"):  # torch's own page of advice, once for each rank
+        with warnings.catch_warnings(action="ignore"):  # torch would print its own long advice on every rank
             properties = torch.cuda.get_device_properties(index)
             name, capability = f"the {properties.name}", (properties.major, properties.minor)
             torch.ones(1, device=torch.device("cuda", index)).add_(1).item()

@@ -1,4 +1,4 @@
-"""The ranks of a job, and the small messages that keep them in step."""
+"""The ranks of a job, and collectives of small values between them."""
 
 import json
 import os
@@ -40,9 +40,9 @@ class Group:
         self.waiting = False
         self.seconds_waited = 0.0
         self.stall_timeout = 600.0
-        self.gpu_is_done: Callable[[], bool] = lambda: True  # with its own part of the last step
+        self.gpu_is_done: Callable[[], bool] = lambda: True  # whether it has run its part of the last step
         self.command_started: float | None = None  # on the monotonic clock, where the process is one command
-        self.ranks_on_gpu = 1  # that share this rank's
+        self.ranks_on_gpu = 1  # how many ranks share this rank's GPU
         self._transports: dict[str, Transport] = {}
         self.crowded = True  # more ranks than cores, so a rank that waits must give its core away
 
@@ -109,7 +109,7 @@ class Group:
 
     @contextmanager
     def collective(self) -> Iterator[None]:
-        """Marks time spent on other ranks, for whoever watches this one."""
+        """Counts a collective and the time spent waiting in it, for the watchdog and the step timer."""
         self.collectives += 1
         self.waiting, started = True, time.perf_counter()
         try:
@@ -124,7 +124,7 @@ class Group:
         passed = threading.Event()
 
         def watch() -> None:
-            # Ticks, not a clock, so that a suspended job is not taken for hung. Rank 0 gets to speak first.
+            # Counts waits, not clock time, so that a suspended job does not time out. Rank 0 times out first.
             if not any(passed.wait(0.1) for _ in range(round(10 * seconds) + 30 * bool(self.rank))):
                 say(f"pretrain: {message}")
                 self.abort(code)
@@ -150,7 +150,7 @@ class Group:
             yield
 
     def transport(self, device: "torch.device") -> "Transport":
-        """The carrier of large tensors that live on `device`. NCCL connects at its first collective, so one is run."""
+        """The transport for large tensors on `device`. NCCL connects at its first collective, so one is run."""
         import torch
 
         if device.type not in self._transports:

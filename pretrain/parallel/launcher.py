@@ -87,14 +87,14 @@ def would_shadow_nccl_plugin(found: Launcher, env: Mapping[str, str] = os.enviro
 
 
 def keep_torch_to_loopback() -> None:
-    """Ranks on one node need no socket that another host can reach. The user's own settings stand."""
+    """Ranks on one node need no socket that another host can reach. Variables that the user has set are kept."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, _LOOPBACK)
 
 
 @contextmanager
 def mpi_on_shared_memory() -> Iterator[None]:
-    """The same for MPI, and only while it starts: NCCL's network plugins read some of these variables too."""
+    """Keeps MPI off the network. The variables are set only while it starts, as NCCL's plugins read some too."""
     wanted = {
         "UCX_TLS": "self,sm",
         "OMPI_MCA_btl": "self,vader",
@@ -119,7 +119,7 @@ def say(message: str) -> None:
 
 
 def report_alone(message: str) -> None:
-    """Print once a node for a job whose ranks cannot talk. The first rank to exit ends the rest, so others linger."""
+    """Print once a node for a job without a group. The first rank to exit ends the rest, so the others wait."""
     if detect().local_rank:
         time.sleep(5)
     else:

@@ -1,4 +1,4 @@
-"""The log as people see it: plain lines on stderr, from rank 0."""
+"""A logging handler that writes plain lines to stderr, from rank 0."""
 
 import contextlib
 import logging
@@ -14,10 +14,10 @@ class LogLines(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         group, prefix = self._group, "warning: " if record.levelno >= logging.WARNING else ""
-        if getattr(record, "any_rank", False) and group.size > 1:  # what the other ranks cannot know of
+        if getattr(record, "any_rank", False) and group.size > 1:  # a problem that only this rank sees
             prefix += f"for {group.name([group.rank])}, "
         elif group.rank:
             return
         with contextlib.suppress(OSError):  # its reader may have gone, as `tee` does on Ctrl-C
-            # The stream is looked up each time, since a progress bar stands in for it while it is shown.
+            # The stream is looked up each time, since a progress bar replaces it while it is shown.
             print(prefix + record.getMessage(), file=sys.stderr, flush=True)

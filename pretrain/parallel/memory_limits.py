@@ -8,11 +8,11 @@ from pathlib import Path
 import psutil
 
 Limit = tuple[float, str]  # bytes, and what sets them
-_LEAST = 128 << 20  # Python and torch alone take more, so a job that has come this far is not held to it
+_LEAST = 128 << 20  # Python and torch alone take more, so a lower limit is evidently not enforced
 
 
 def node_limit(held: float) -> Limit:
-    """The tightest. `held` is what the ranks already have, which the kernel no longer counts as available."""
+    """The lowest limit. `held` is what the ranks already have, which the kernel no longer counts as available."""
     free = (psutil.virtual_memory().available + held, "free memory")
     # Where memory is not scheduled, Slurm gives each node 1 MiB.
     granted = [each for each in slurm_limits(os.environ) if each[0] > _LEAST]

@@ -8,7 +8,7 @@ from pretrain.parallel.transport import Wait
 
 
 def sums_well_in(dtype: torch.dtype, ranks: int) -> bool:
-    """A ring rounds its running sum at every rank. Within these counts the gradient stays within 0.5%."""
+    """A ring allreduce rounds its sum at every rank. Up to these counts of ranks, the error stays within 0.5%."""
     return ranks <= {torch.float16: 256, torch.bfloat16: 8}.get(dtype, ranks)
 
 

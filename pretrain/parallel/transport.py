@@ -12,7 +12,7 @@ def done() -> None:
 
 
 class Transport:
-    """One rank has nobody to talk to. Rank r's part of a tensor is the r-th of `size` equal slices."""
+    """The base class, for one rank, does nothing. Rank r's part of a tensor is the r-th of `size` equal slices."""
 
     name = "nothing"
     overlaps = False  # whether a reduction can proceed while the backward pass computes

@@ -1,4 +1,4 @@
-"""One step of maths for every door: accumulation, allreduce, loss scale, clipping, schedule and update."""
+"""The `Trainer` that the commands and the ORTTrainer APIs share: accumulation, allreduce, loss scale and update."""
 
 from pretrain.trainer.trainer import StepResult, Trainer
 

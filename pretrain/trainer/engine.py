@@ -1,4 +1,4 @@
-"""An engine turns a micro-batch into loss and gradients. Everything else is the trainer's."""
+"""An engine turns a micro-batch into loss and gradients. The trainer does the rest of the step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -26,11 +26,11 @@ class Engine(ABC):
         """
 
     def reset(self) -> None:
-        """Forget what was recorded: the model's configuration or the micro-batches' size has changed."""
+        """Drop recorded CUDA graphs, because the model's configuration or the micro-batch size has changed."""
         return
 
     def updating(self) -> AbstractContextManager[None]:
-        """Surrounds each update, for weights that the optimizer must see in another form than the passes do."""
+        """Entered around each update. It lets weights take another form for the optimizer than for the passes."""
         return nullcontext()
 
     def watch(
@@ -39,7 +39,7 @@ class Engine(ABC):
         """Hooks that call `on_gradient` with a parameter's name as soon as `backward` has added its gradient.
 
         That may send the gradient to the other ranks, so nothing may add to it afterwards. The fused operations write
-        `.grad` themselves; model/ops/reference.py says how they keep to this.
+        `.grad` themselves; model/ops/reference.py says how they follow this rule.
         """
         return [
             parameter.register_post_accumulate_grad_hook(partial(lambda name, _: on_gradient(name), name))

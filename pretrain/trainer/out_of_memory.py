@@ -1,4 +1,4 @@
-"""Running out of GPU memory, as an event that all ranks learn of together and can recover from."""
+"""When one rank runs out of GPU memory, all ranks raise at the same point, so that they can retry together."""
 
 import gc
 from collections.abc import Callable
@@ -17,10 +17,10 @@ class SharedOutOfMemoryError(torch.OutOfMemoryError):
 
 
 class Shortage:
-    """Holds one rank's error back while that rank finishes the collectives that the others are in."""
+    """Defers a rank's out-of-memory error until it has finished the collectives that the other ranks are in."""
 
     def __init__(self) -> None:
-        self.message: str | None = None  # not the error, whose traceback would keep the activations
+        self.message: str | None = None  # not the error, whose traceback would keep the activations alive
 
     def attempt(self, work: Callable[[], object]) -> None:
         try:

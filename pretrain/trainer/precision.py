@@ -42,7 +42,7 @@ def forward_context(precision: Precision, device: torch.device) -> AbstractConte
 
 
 def backward_context(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
-    """Autocast needs none: a backward pass takes the types of its forward pass."""
+    """Autocast needs no context here, because a backward pass uses the dtypes of its forward pass."""
     if precision == "fp32" or device.type != "cpu":
         return nullcontext()
     return _RoundedProducts(DTYPES[precision])

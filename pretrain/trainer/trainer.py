@@ -24,7 +24,8 @@ from pretrain.trainer.out_of_memory import Shortage
 from pretrain.trainer.precision import DTYPES, Precision
 
 STATE_VERSION = 1
-_TERMS_AT_PLAIN_SCALE = 4096  # up to twice as many, such as 256 x 128 has masks, lose 0.1% at scale 65,536
+# At scale 65,536, a mean over up to twice this many terms (the masks of 256 x 128 tokens) loses 0.1% to underflow.
+_TERMS_AT_PLAIN_SCALE = 4096
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class StepResult:
     grad_norm: float  # unscaled, before clipping
     loss_scale: float  # the one this step used
     learning_rate: float
-    skipped: bool  # the gradient was not finite, so weights, optimizer state and schedule stand as they were
+    skipped: bool  # the gradient was not finite, so weights, optimizer state and schedule are unchanged
 
 
 class Trainer:
@@ -114,7 +115,7 @@ class Trainer:
         self._reducer.wire_divisor = 1.0
 
     def change_optimizer(self, optimizer: Optimizer) -> None:
-        """Collective. Other settings for the same kind of optimizer, which keeps its moments."""
+        """Collective. Switch to an optimizer of the same class with other settings, and keep the moments."""
         moments, self.optimizer = self.optimizer_state.moments, optimizer
         self.optimizer_state = optimizer.new_state(self.buffers)
         self.optimizer_state.moments = moments
@@ -133,7 +134,7 @@ class Trainer:
         """Call it before a step whose loss is a mean over very many terms, such as a large batch's masked tokens.
 
         Each term's gradient would underflow in fp16, so the backward passes run at a scale that is higher by a power
-        of two. Their sum would then overflow a 16-bit wire, so that factor is taken out again before it is sent.
+        of two. Their sum would then overflow a 16-bit allreduce, so that factor is divided out before it is sent.
         """
         if self._precision == "fp16":
             self._reducer.wire_divisor = float(1 << max(0, int(terms // _TERMS_AT_PLAIN_SCALE).bit_length() - 1))
@@ -185,7 +186,7 @@ class Trainer:
         if not 0 <= learning_rate < math.inf:
             raise ValueError(f"the learning rate must be finite and not negative, not {learning_rate}")
 
-        # Each rank measures its own part, so all reach one verdict. `tolist` is the step's only wait for a GPU.
+        # Each rank squares its own part, so all get the same norm. `tolist` is the step's only wait for a GPU.
         squares = squared_norms([self.buffers.gradients[part] for part in self.buffers.parts]).sum(0, keepdim=True)
         shortage, own = self._shortage, torch.cat([squares, self._losses]).tolist()
         short, filled, square, *losses = self.group.sum([bool(shortage.message), self._filled, *own])
@@ -249,7 +250,7 @@ class Trainer:
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
-        """Dropout follows from the position in the run, so there is no generator to save. The caller's is kept."""
+        """Seeds dropout from the position in the run, so there is no generator to save. The caller's is restored."""
         values = self.buffers.values
         gpus = [values.device.index] if values.is_cuda else []
         seed = xxhash.xxh3_64_intdigest(f"{self.seed} {self.steps} {self.rank} {self.micro_batches}".encode())

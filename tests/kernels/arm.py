@@ -28,7 +28,7 @@ class ArmKernels(Kernels):
         env = os.environ | {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
         self.process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._base = int(self.process.stdout.readline())
-        self.lanes, self.mkl_is_at_home, self.bf16_unit = self.call("vector_lanes"), False, False
+        self.lanes, self.is_intel, self.bf16_unit = self.call("vector_lanes"), False, False
 
     def call(self, name, *arguments):
         copies, end, integers, reals = {}, 0, [], []

@@ -42,7 +42,7 @@ def library(request, tmp_path_factory):
         pytest.skip("needs an x86 CPU with AVX2")
     else:
         library = Kernels(request.param)
-    return changed(library, own_products=True, mkl_is_at_home=False, bf16_unit=False)
+    return changed(library, own_products=True, is_intel=False, bf16_unit=False)
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def make_ops(kind, model, precision="fp32"):
         return ops
     if (library := copy.copy(kernels.load())) is None:
         pytest.skip("needs a C compiler")
-    library.own_products, library.mkl_is_at_home, library.bf16_unit = kind == "kernels", False, False
+    library.own_products, library.is_intel, library.bf16_unit = kind == "kernels", False, False
     return CpuOps(library, dtype)
 
 

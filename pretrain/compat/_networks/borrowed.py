@@ -33,7 +33,7 @@ class BorrowedModule:
             for value in attributes.values():
                 if isinstance(value, Tensor):
                     places.setdefault(value, value.device)
-        # For each of the program's tensors, the trainer's. One with a history has been computed from others.
+        # For each of the program's tensors, the trainer's. A non-leaf tensor is computed, and gets no copy.
         self.copies: dict[Tensor, Tensor] = {
             tensor: nn.Parameter(tensor.detach().to(place, copy=True), tensor.requires_grad)
             for tensor, place in places.items()
@@ -93,7 +93,7 @@ def _set_contents(tensor: Tensor, data: Tensor, requires_grad: bool, grad: Tenso
 
 @contextmanager
 def _hooks_of(copy: Tensor, on: Tensor) -> Iterator[None]:
-    """The trainer's hooks start the allreduce. The program's gradient hooks stay silent, as under ONNX Runtime."""
+    """The trainer's hooks start the allreduce. The program's gradient hooks are not called, as under ONNX Runtime."""
     theirs = [(hooks, dict(hooks)) for hooks in (on._backward_hooks, on._post_accumulate_grad_hooks) if hooks]
     for hooks, _ in theirs:
         hooks.clear()

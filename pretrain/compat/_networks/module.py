@@ -114,8 +114,8 @@ class ModuleNetwork(Network):
                     result = self._module.eval().predict([inputs[name].clone() for name in self._module.names])
                     outputs = dict(zip(self._description.output_names[1:], _tensors(result), strict=False))
                     return self._detached([outputs[name] for name in fetches])
-            # Only a run can show whether `forward` needs an input: it does not if two stand-ins give one result.
-            first, second = (self.evaluate({**inputs, **self._stand_ins(inputs, fill)}, fetches) for fill in (0, 1))
+            # Only a run can show whether `forward` needs an input: it does not if two dummies give equal results.
+            first, second = (self.evaluate({**inputs, **self._dummies(inputs, fill)}, fetches) for fill in (0, 1))
             if all(a.allclose(b, equal_nan=True) for a, b in zip(first, second, strict=True)):
                 return first
         raise RuntimeError(f"{', '.join(fetches)} cannot be computed without the input {', '.join(missing)}")
@@ -180,7 +180,7 @@ class ModuleNetwork(Network):
         return [each.clone() if each.untyped_storage().data_ptr() in ours else each for each in detached]
 
     def _check_sources(self, loss: Tensor, first_node: int) -> None:
-        """Warn of tensors behind the loss that look as if they learn and do not. ONNX Runtime refused them."""
+        """Warn of tensors in the loss that require a gradient but are not trained. ONNX Runtime refused them."""
         self._checked_sources = True
         weights = set(self.weights.values())
         waiting: list[Any] = [loss.grad_fn]
@@ -200,10 +200,10 @@ class ModuleNetwork(Network):
         if faults:
             warn(f"the loss depends on {min(faults)}: register it or compute it in forward, or else detach it")
 
-    def _stand_ins(self, inputs: Mapping[str, Tensor], fill: int) -> dict[str, Tensor]:
+    def _dummies(self, inputs: Mapping[str, Tensor], fill: int) -> dict[str, Tensor]:
         sizes = self._description.symbol_sizes(self._sample, strict=False)
         sizes |= self._description.symbol_sizes(inputs, strict=False)
-        stand_ins = {}
+        dummies = {}
         for name, shape, _ in self._description.inputs:
             if name not in inputs:
                 require(name in self._sample, f"'{name}' can be left out only after a step that had it")
@@ -212,8 +212,8 @@ class ModuleNetwork(Network):
                     sizes[axis] if isinstance(axis, str) else size
                     for axis, size in zip(shape, like.shape, strict=False)
                 ]
-                stand_ins[name] = like.new_full(axes, fill)
-        return stand_ins
+                dummies[name] = like.new_full(axes, fill)
+        return dummies
 
 
 def _cloned(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

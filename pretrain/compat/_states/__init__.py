@@ -1,1 +1,1 @@
-"""Saving and loading a session's state, in ORTTrainer's flat and nested shapes."""
+"""Saving and loading a session's state, in ORTTrainer's flat and nested formats."""

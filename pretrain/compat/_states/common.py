@@ -1,4 +1,4 @@
-"""A session's weights, moments and counters, apart from the two shapes in which programs see them."""
+"""A session's weights, moments and counters, as the flat and the nested format both need them."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -37,8 +37,8 @@ def is_zero(session: Session) -> bool:
 def owned_spans(session: Session) -> dict[str, slice]:
     """The elements of each flattened trainable weight that belong in this rank's state.
 
-    ZeRO's files cut the weights, sorted by name and padded, into equal runs. The trainer shares its work out
-    otherwise, which is why all ranks must save and load together.
+    ZeRO's files cut the weights, sorted by name and padded, into equal runs. The trainer shards them
+    differently, which is why all ranks must save and load together.
     """
     sizes = {name: weight.numel() for name, weight in sorted(session.network.trainable.items())}
     if not session.trainer.buffers.sharded:
@@ -106,7 +106,7 @@ def restore(
 ) -> None:
     """What is not given stays as it is, and a state that is refused changes nothing.
 
-    Before the start, the tensors wait. The counters and the loss scale do not, so that a program can read or set them.
+    Before the first step, loading the tensors is deferred. Counters and loss scale load at once, for programs to use.
     """
     contents = _checked(session, read()) if session.started else None
     for name in ("step", "optimization_step"):
@@ -162,7 +162,7 @@ def _add_gradients(trainable: Tensors, gradients: Mapping[str, Any], scale: floa
 
 @torch.no_grad()
 def _join(session: Session, tensors: Tensors, spans: Mapping[str, slice]) -> Tensors:
-    """Whole tensors from every rank's own run of them."""
+    """Whole tensors from every rank's own piece of them."""
     buffers = session.trainer.buffers
     whole = buffers.by_name(flat := torch.zeros_like(buffers.values))
     for name, span in spans.items():

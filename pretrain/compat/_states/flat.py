@@ -114,7 +114,7 @@ def _contents(session: Session, state: Mapping[str, Tensor], strict: bool, updat
         elif view and not session.trainer.buffers.sharded:
             raise RuntimeError(f"{key} is a piece of a ZeRO shard: give load_checkpoint a folder with all the shards")
         elif half or (match["weight"] in network.aliases and name in state):
-            found.setdefault(kind, {}).setdefault(name, value.detach())  # a copy, which yields to the original
+            found.setdefault(kind, {}).setdefault(name, value.detach())  # a copy; the original wins
         else:
             found.setdefault(kind, {})[name] = value.detach()
     if strict and unknown:
@@ -123,7 +123,7 @@ def _contents(session: Session, state: Mapping[str, Tensor], strict: bool, updat
 
 
 def _with_extras(tensors: Tensors, extras: Mapping[str, Any]) -> Tensors:
-    """As in torch's own state dicts, `_metadata` survives `torch.save` and adds no key for other readers to meet."""
+    """As in torch's own state dicts, `_metadata` survives `torch.save` and adds no key that other readers would see."""
     state = OrderedDict(tensors)
     state._metadata = {OURS: extras}  # type: ignore[attr-defined]
     return state

@@ -1,4 +1,4 @@
-"""The ranks and the device that the options ask for, and the options that nothing here can honour."""
+"""The ranks and the device that the options ask for, and the options that are not supported."""
 
 import torch
 

@@ -44,7 +44,7 @@ def gradient_graph(model: ModelProto, loss: str, trainable: Collection[str]) -> 
         node.name = node.name or f"pretrain.{node.op_type}_{number}"
         node.output.extend(f"{node.name}:{i}" for i in range(len(node.output), _OUTPUT_COUNTS.get(node.op_type, 0)))
         if node.op_type == "Dropout":
-            node.ClearField("attribute")  # a seed of its own would put it beyond the reach of ours
+            node.ClearField("attribute")  # a node with its own seed ignores onnxruntime.set_seed
 
     options = runtime.SessionOptions()
     options.log_severity_level = 3
@@ -56,7 +56,7 @@ def gradient_graph(model: ModelProto, loss: str, trainable: Collection[str]) -> 
     except Exception as error:  # the bindings' errors share no base class
         raise UserError(f"ONNX Runtime cannot differentiate this graph: {' '.join(str(error).split())}") from error
     model = onnx.load_from_string(builder.get_model())
-    # The builder lists a gradient's terms in an order that changes between processes, and the order moves last bits.
+    # The builder lists a gradient's terms in an order that changes between processes, which changes the rounding.
     producers = {name: (node.name, i) for node in model.graph.node for i, name in enumerate(node.output)}
     for node in model.graph.node:
         if node.op_type == "Sum":

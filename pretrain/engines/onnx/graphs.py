@@ -29,7 +29,7 @@ def export(
     stream = io.BytesIO()
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     devices = list({tensor.device for tensor in inputs.values() if tensor.is_cuda})
-    # Tracing runs the module, which must leave no mark on running statistics or on the random generator.
+    # Tracing runs the module, which must not change running statistics or the random generator.
     with warnings.catch_warnings(), torch.random.fork_rng(devices):
         warnings.simplefilter("ignore")
         torch.onnx.export(

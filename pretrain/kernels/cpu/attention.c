@@ -2,7 +2,7 @@
 // backward pass computes them again. A sequence's query i sees its keys i - window to i + window.
 //
 // Queries are [all queries, heads * size], and keys and values [all keys, the same], with rows `q_pitch` and `k_pitch`
-// apart, so that they may lie side by side. A head is first copied together, as its rows lie far apart.
+// apart, so that they may lie side by side. A head's rows lie far apart, so they are first packed.
 #include "tiles.h"
 
 #define QUERY_BLOCK 132  // a multiple of the product's tile, and length 128 is one block
@@ -48,7 +48,7 @@ INLINE Dropout dropout_of_query(const Shape *s, Head h, Block b, i64 i) {
     return dropout;
 }
 
-// Also hides what fills up the last vector.
+// Also masks the padding in the last vector.
 INLINE void hide_far_keys(float *scores, const Shape *s, Block b, i64 i) {
     const i64 from = b.top + i - s->window - b.left, to = MIN(b.keys, b.top + i + s->window + 1 - b.left);
     for (int j = 0; j < from; j += LANES)

@@ -21,7 +21,7 @@ FLAGS = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contr
 
 @functools.cache
 def processor() -> str:
-    """The CPU's make and abilities. Nodes that share a home folder may differ in them."""
+    """The CPU's vendor, model and feature flags. Nodes that share a home folder may differ in them."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
     wanted = ("vendor_id", "model", "flags", "Features", "CPU part")

@@ -23,10 +23,10 @@ class Kernels:
         self._library.word_loss_room.restype = ctypes.c_int64
         self.lanes: int = self._library.vector_lanes()
         asked = os.environ.get("PRETRAIN_KERNELS")
-        # On ARM, torch has the makers' libraries, which know of SVE and of Apple's matrix unit.
+        # On ARM, torch has the vendors' libraries, which use SVE and Apple's matrix unit.
         self.own_products = self.lanes >= 8 and asked != "torch-products"
         # torch's BLAS on x86 is MKL. On AMD it leaves AVX-512 unused, and is slow on thin products.
-        self.mkl_is_at_home = "GenuineIntel" in build.processor()
+        self.is_intel = "GenuineIntel" in build.processor()
         self.bf16_unit = asked == "bf16-unit" or (asked != "no-bf16-unit" and has_bf16_unit())
 
     def call(self, name: str, *arguments: Tensor | int | float | None) -> int:
@@ -74,7 +74,7 @@ def _build(dtype: torch.dtype) -> Kernels | str:
     try:
         built = Kernels() if dtype == torch.float32 else _build(torch.float32)
         if isinstance(built, Kernels) and dtype == torch.bfloat16 and built.bf16_unit:
-            built._bf16_library.vector_lanes()  # the cache may hold only the other one
+            built._bf16_library.vector_lanes()  # builds it now: the cache may hold only the fp32 library
         return built
     except (OSError, subprocess.CalledProcessError) as error:
         lines = error.stderr.decode(errors="replace").splitlines() if hasattr(error, "stderr") else []

@@ -1,7 +1,7 @@
 // Matrix products of any size. Operands are cut into blocks for the cache, and rounded to 16 bits when asked.
 #include "tiles.h"
 
-#ifndef BF16_ACTIVATIONS  // there torch multiplies
+#ifndef BF16_ACTIVATIONS  // in that build torch does the products
 
 #define BLOCK_ROWS 48
 #define BLOCK_DEPTH (LANES == 16 ? MOST_DEPTH : 256)  // CPUs with AVX-512 have the larger L2 cache
@@ -41,7 +41,7 @@ void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, Output c) {
                 const i64 i = block * BLOCK_ROWS, rows = MIN(BLOCK_ROWS, m - i), next_i = i + rows < m ? i + rows : 0;
                 const i64 late = MIN(row_blocks, 4), part = block - (row_blocks - late);
                 Ahead ahead = {0};
-                if (next_j < n && part >= 0)  // B's next block would crowd this one out if it came any earlier
+                if (next_j < n && part >= 0)  // B's next block would evict this one if it were prefetched earlier
                     foresee_block(&ahead, from(b, next_p, next_j), MIN(most_depth, k - next_p), MIN(most_columns, n - next_j), part, late);
                 foresee_block(&ahead, from(a, next_i, next_i ? p : next_p), MIN(BLOCK_ROWS, m - next_i), depth, 0, 1);
                 const Output out = {c.data + i * c.pitch + j, c.pitch, c.bias && !p ? c.bias + j : NULL, p > 0,

@@ -2,7 +2,7 @@
 //
 // A round takes X to P X, where P = a + b G + c G^2 and G = X X^T. So it takes G to P G P, and X itself is needed only
 // at the start and at the end. All that lies between is square, as small as X's shorter side, and symmetric, so only a
-// triangle of each product is worked out. G squares X's condition number, which fp32 can bear and 16 bits cannot.
+// triangle of each product is worked out. G squares X's condition number, which needs fp32 and not 16 bits.
 #include "tiles.h"
 
 #ifndef BF16_ACTIVATIONS
@@ -60,7 +60,7 @@ static void update(float *weight, const float *x, i64 rows, i64 columns, Setting
 }
 
 // weight = keep * weight - rate * sqrt(the longer side) * orthogonal(direction), for each row of `matrices`: where one
-// starts in both buffers, its rows and its columns. A matrix stays on one thread, so their number changes no bit.
+// starts in both buffers, its rows and its columns. A matrix stays on one thread, so their count changes no result.
 void muon(float *weights, const float *directions, const i64 *matrices, i64 count, double a, double b, double c,
           i64 rounds, double keep, double rate) {
 #pragma omp parallel for schedule(dynamic)

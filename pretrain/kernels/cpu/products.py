@@ -1,4 +1,4 @@
-"""Who multiplies a model's matrices: our kernels, torch in fp32, or torch on the CPU's bf16 unit."""
+"""Three implementations of a model's matrix products: our kernels, torch in fp32, or torch on the CPU's bf16 unit."""
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ class Bf16Products(Products):
 
 
 class OwnProducts(Products):
-    """They round their operands while they copy them into the cache, so 16 bits cost no pass over memory."""
+    """Our C kernels. They round operands while packing them, so 16 bits cost no extra pass over memory."""
 
     def operand(self, matrix: Tensor) -> Tensor:
         return matrix
@@ -74,10 +74,10 @@ class OwnProducts(Products):
 
 
 def products_for(kernels: Kernels, dtype: torch.dtype) -> Products:
-    """For the layers of a model."""
+    """The implementation that a model's layers use on this CPU."""
     if dtype == torch.bfloat16 and kernels.bf16_unit:
         return Bf16Products(kernels, dtype)
-    if kernels.own_products and not (kernels.mkl_is_at_home and dtype == torch.float32):
+    if kernels.own_products and not (kernels.is_intel and dtype == torch.float32):
         return OwnProducts(kernels, dtype)
     return Products(kernels, dtype)
 

@@ -1,4 +1,4 @@
-// What happens between the matrix products, each in one pass over its rows.
+// Norms, activations and the loss, each fused into one pass over its rows.
 #include "simd.h"
 
 #define WORTH_THREADS(count) ((count) > 1 << 15)
@@ -53,7 +53,7 @@ void gelu(act *x, act *slope, const float *bias, i64 rows, i64 columns) {
                 if (slope) store(slope + at + j, rise, w));
 }
 
-// Replaces `slope` by the gradient of x, whose rows join `d_bias` if that is given.
+// Replaces `slope` by the gradient of x, whose rows are added to `d_bias` if that is given.
 void gelu_backward(act *slope, float *d_bias, const act *d_out, i64 rows, i64 columns) {
     const Groups groups = groups_of(rows, columns);
     FOR_GROUPED_ROWS(FOR_ROW(columns, vec d = load(slope + i * columns + j, w) * load(d_out + i * columns + j, w);
@@ -77,8 +77,8 @@ void gated_gelu_backward(act *slopes, const act *d_out, i64 rows, i64 columns) {
         FOR_ROW(columns, act *at = slopes + i * columns + j; store(at, load(at, w) * load(d_out + i / 2 * columns + j, w), w));
 }
 
-// `joined` is [rows, 3, width]. Turns the halves of each head of its queries and keys by the row's angles, [rows, half].
-// With a `sign` of -1 it turns the other way, which is the gradient.
+// `joined` is [rows, 3, width]. Rotates each head's halves, in queries and keys, by the row's angles, [rows, half].
+// With a `sign` of -1 it rotates the other way, which is the gradient.
 void rotate(act *joined, const float *cos, const float *sin, i64 rows, i64 width, i64 half, double sign) {
 #pragma omp parallel for schedule(static) if (WORTH_THREADS(rows * width))
     for (i64 i = 0; i < rows; i++)
@@ -110,7 +110,7 @@ void add_norm(float *out, float *sum, float *moments, const act *x, const float 
     }
 }
 
-// `d_residual` and `d_x`, which may be the same, are written. `d_sum` is what the sum's other readers have sent back.
+// `d_residual` and `d_x`, which may be the same, are written. `d_sum` is the gradient from the sum's other uses.
 // It may be absent, as may the three gradients of parameters, which are added to.
 void add_norm_backward(float *d_residual, act *d_x, float *d_x_bias, float *d_weight, float *d_bias, const float *d_out,
                        const float *d_sum, const float *sum, const float *moments, const float *weight, i64 rows,
@@ -144,7 +144,7 @@ void dropout(act *out, const act *x, i64 rows, i64 columns, double rate, uint64_
 }
 
 // For logits that torch has made. Writes each row's loss, and replaces the logits by the gradient of `scale` times it,
-// whose rows join `d_bias`. The logits, once they have their bias, and the gradient are rounded to `format`.
+// whose rows are added to `d_bias`. The logits, once they have their bias, and the gradient are rounded to `format`.
 void cross_entropy(float *losses, act *logits, float *d_bias, const float *bias, const i64 *labels, i64 rows, i64 columns,
                    double scale, i64 format) {
     const i64 threads = omp_get_max_threads();

@@ -51,7 +51,7 @@ static __attribute__((noinline)) void write_edge(const Tile *t, const vec sum[TI
 
 #define EACH_SUM UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++)
 
-// sum += a * b. Left to itself, GCC moves the sums between registers and spills some, which costs a tenth or more.
+// sum += a * b. With plain C, GCC moves the sums between registers and spills some, which costs a tenth or more.
 #if defined(USE_AVX512) || defined(USE_AVX2) && defined(__FMA__)
 #define MULTIPLY_ADD(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(splat(a)), "v"(b))
 #else

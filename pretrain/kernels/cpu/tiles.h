@@ -9,7 +9,7 @@
 #define TILE_VECTORS (LANES == 16 ? 4 : 2)  // AVX-512 has 32 registers, and SSE and AVX2 have 16
 #endif
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
-#define MOST_DEPTH 384  // of a product that is taken in one go
+#define MOST_DEPTH 384  // of a product that is computed in one call
 #define CACHED_FLOATS (LANES == 16 ? 131072 : 65536)  // half of the L2 cache
 
 // A matrix whose rows or columns are contiguous: element (i, j) is data[i * down + j * across].

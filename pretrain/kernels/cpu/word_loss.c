@@ -1,13 +1,13 @@
 // Cross-entropy over the vocabulary with its three products, a block of words at a time.
 //
 // The first sweep makes a block's logits and, while they are in the cache, their exponentials. The second turns those
-// into the gradient and multiplies it out. So the logits cross the memory bus once in each direction, behind the
+// into the gradient and multiplies it out. So the logits cross the memory bus once in each direction, overlapped with
 // arithmetic. They lie as [word, target], so that the word table is never transposed and each lane has its own softmax.
 #include <float.h>
 
 #include "tiles.h"
 
-#ifndef BF16_ACTIVATIONS  // there torch multiplies
+#ifndef BF16_ACTIVATIONS  // in that build torch does the products
 
 #define WORDS 192  // in a block
 
@@ -17,7 +17,7 @@ typedef struct {
     i64 targets, words, width, pitch;
     int format;
     float scale;
-    float *exps;          // [words, pitch]: e^(logit - its block's top), and later the gradient
+    float *exps;          // [words, pitch]: e^(logit - its block's maximum), and later the gradient
     float *tops, *sums;   // [blocks, pitch]
     float *top, *gain;    // [pitch]: the largest logit of all, and scale / the softmax's denominator
     float *right;         // [pitch]: the label's logit
@@ -40,7 +40,7 @@ INLINE void exponentiate_as(const Loss *l, i64 block, const int format) {
     }
     for (i64 t = 0; t < l->targets; t += LANES) {
         vec top = splat(-FLT_MAX), other = top, sum = splat(0);
-        for (i64 i = 0; i < words; i++) {  // two maxima take turns, so that neither waits for itself
+        for (i64 i = 0; i < words; i++) {  // two running maxima, to halve the chain of dependencies
             const vec next = larger(load(logits + i * pitch + t, LANES) + bias[i], other);
             other = top, top = next;
         }

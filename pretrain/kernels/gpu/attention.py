@@ -25,7 +25,7 @@ def _task(cu_seqlens_q: tensor, cu_seqlens_k: tensor, blocks: tensor, HEADS: con
 
 @triton.jit
 def _reach(start: tensor, count: tensor, WINDOW: constexpr, BLOCK: constexpr) -> tensor:
-    """The stretch of the other side that a block meets."""
+    """The range of keys that a block of queries attends to, or of queries that attend to a block of keys."""
     if WINDOW is None:
         return 0, count
     else:  # noqa: RET505 - Triton compiles what follows a return

@@ -10,7 +10,7 @@ from pathlib import Path
 def use_node_local_cache() -> None:
     """Triton's writes take no lock, so nodes that share its cache over NFS or Lustre meet stale and missing files.
 
-    The user's own TRITON_CACHE_DIR stands. The host's name keeps nodes apart where TMPDIR is shared too.
+    A TRITON_CACHE_DIR that the user has set is kept. The host's name keeps nodes apart where TMPDIR is shared too.
     """
     if os.environ.get("TRITON_CACHE_DIR"):
         return

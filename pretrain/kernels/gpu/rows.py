@@ -1,4 +1,4 @@
-"""What happens between the matrix products, each in one pass. Matrices are contiguous, and the arithmetic is fp32.
+"""Norms, activations and the loss, each fused into one pass. Matrices are contiguous, and the arithmetic is fp32.
 
 An argument that is None removes its term when the kernel is compiled. Sums over rows are left as one partial sum for
 each program.
@@ -13,7 +13,7 @@ from pretrain.kernels.gpu.dropout import dropped, read_seed
 
 @triton.jit
 def _tile(block: tensor, count: tensor, start: tensor, WIDTH: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tensor:
-    """The rows, the columns, and which of their crossings exist."""
+    """The rows, the columns, and a mask of the elements that are inside the matrix."""
     rows = (block.to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (start + tl.arange(0, COLUMNS))[None, :]
     return rows, columns, (rows < count) & (columns < WIDTH)
@@ -148,7 +148,7 @@ def rotate(
     x: tensor, cos: tensor, sin: tensor, SIGN: constexpr, HEADS: constexpr, HALF: constexpr, ROWS: constexpr,
     COLUMNS: constexpr,
 ) -> None:  # fmt: skip
-    """Turns the queries and keys of one token in place. x is [tokens, 3, HEADS, 2, HALF], and cos [tokens, HALF]."""
+    """Rotates the queries and keys of one token in place. x is [tokens, 3, HEADS, 2, HALF], and cos [tokens, HALF]."""
     token, heads, columns = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at, real = x + (token * 3 * HEADS + heads) * 2 * HALF + columns, (heads < 2 * HEADS) & (columns < HALF)
     first, second, angle = _read(at, real), _read(at + HALF, real), token * HALF + columns

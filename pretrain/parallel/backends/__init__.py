@@ -1,1 +1,1 @@
-"""The libraries that ranks talk through: MPI, gloo and NCCL."""
+"""The libraries that ranks communicate through: MPI, gloo and NCCL."""

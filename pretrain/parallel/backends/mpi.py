@@ -1,4 +1,4 @@
-"""Ranks that talk through MPI."""
+"""A `Group` over MPI."""
 
 import atexit
 import contextlib
@@ -40,7 +40,7 @@ def _start_mpi(launcher: Launcher) -> Any:
     with mpi_on_shared_memory() if launcher.single_node else contextlib.nullcontext():
         try:
             importlib.import_module("mpi4py").rc(initialize=False, finalize=True)
-            with warnings.catch_warnings(action="ignore"):  # its own guess at a mismatch, once for each rank
+            with warnings.catch_warnings(action="ignore"):  # mpi4py would warn of a mismatch on every rank
                 mpi = importlib.import_module("mpi4py.MPI")
         except (ImportError, RuntimeError) as error:
             reason = " ".join(str(error).split())
@@ -60,27 +60,27 @@ def _start_mpi(launcher: Launcher) -> Any:
     return mpi
 
 
-def _post_witness(rank: int) -> Callable[[], object]:
-    """A shell that names this rank if it dies before the returned function is called.
+def _start_death_reporter(rank: int) -> Callable[[], object]:
+    """Starts a shell that prints this rank's name if it dies before the returned function is called.
 
     MPICH's mpirun kills the other ranks the moment one's socket closes, and then often blames one of those. The shell
-    holds the socket open until it has spoken, and the others' shells are killed with their ranks.
+    holds the socket open until it has printed, and the others' shells are killed with their ranks.
     """
     message = f"pretrain: error: rank {rank} on {socket.gethostname()} (process {os.getpid()}) has died"
     script = 'trap "" USR1 USR2 TERM INT HUP XCPU; read -r _ || printf "%s\\n" "$1" >&2'
-    command, keep = ["/bin/sh", "-c", script, "witness", message], [int(os.environ["PMI_FD"])]
-    witness = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=keep)
-    dismiss = functools.cache(lambda: witness.communicate(b"\n"))
-    atexit.register(dismiss)
-    return dismiss
+    command, keep = ["/bin/sh", "-c", script, "reporter", message], [int(os.environ["PMI_FD"])]
+    reporter = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=keep)
+    stop = functools.cache(lambda: reporter.communicate(b"\n"))
+    atexit.register(stop)
+    return stop
 
 
 class MpiGroup(Group):
     def __init__(self, launcher: Launcher) -> None:
         self.mpi = _start_mpi(launcher)
         world = self.mpi.COMM_WORLD
-        needs_witness = launcher.name == MPICH and "PMI_FD" in os.environ
-        self._dismiss_witness = _post_witness(world.rank) if needs_witness else lambda: None
+        needs_reporter = launcher.name == MPICH and "PMI_FD" in os.environ
+        self._stop_reporter = _start_death_reporter(world.rank) if needs_reporter else lambda: None
         self.world, self._failures = world.Dup(), world.Dup()
         node = world.Split_type(self.mpi.COMM_TYPE_SHARED, key=world.rank)
         super().__init__(world.rank, world.size, node.rank, node.size)
@@ -88,7 +88,7 @@ class MpiGroup(Group):
         self._previous_hook, sys.excepthook = sys.excepthook, self._abort_on_exception
 
     def wait(self, request: Any, limit: float = float("inf")) -> bool:
-        """Wait for other ranks. MPI's own wait spins, which would take the core from a rank that has work."""
+        """Wait for other ranks. MPI's own wait busy-polls, which would take the core from a rank that has work."""
         started = time.monotonic()
         while not request.Test():
             waited = time.monotonic() - started
@@ -117,7 +117,7 @@ class MpiGroup(Group):
 
     def abort(self, code: int) -> NoReturn:
         signal.alarm(10)  # in case MPI itself is what is stuck
-        self._dismiss_witness()
+        self._stop_reporter()
         time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
         self.mpi.COMM_WORLD.Abort(code)
         os._exit(code)
@@ -126,7 +126,7 @@ class MpiGroup(Group):
         self.barrier()  # a launcher ends the other ranks as soon as one exits with a code
         if module := sys.modules.get("pretrain.parallel.backends.torch_distributed"):
             module.stop()
-        self._dismiss_witness()
+        self._stop_reporter()
         self.mpi.Finalize()
 
     def _abort_on_exception(self, *exception: Any) -> None:

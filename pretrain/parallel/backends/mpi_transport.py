@@ -10,7 +10,7 @@ from torch import Tensor
 from pretrain.parallel.group import Group
 from pretrain.parallel.transport import Transport, Wait, done
 
-# Elements in a message. MPI sums through a copy, which for a whole bucket is mapped anew and outgrows the cache.
+# Elements in a message. MPI sums in a copy, which for a whole bucket would need a new mmap and exceed the cache.
 _PIECE = 1 << 20
 
 
@@ -34,9 +34,9 @@ class MpiTransport(Transport):
         return done
 
     def reduce_scatter(self, tensor: Tensor) -> Wait:
-        """Each rank trades parts with each other one. MPI's own reduce-scatter takes six times as long."""
+        """Every pair of ranks exchanges parts. MPI's own reduce-scatter takes six times as long."""
         group, rank = self._group, self._group.rank
-        if group.crowded:  # a trade would spin while its partner has no core
+        if group.crowded:  # an exchange would busy-poll while the other rank has no core
             return self.all_reduce(tensor)
         parts = _widened(tensor).chunk(group.size)
         with group.collective():
@@ -62,7 +62,7 @@ class MpiTransport(Transport):
             if not group.crowded:
                 getattr(self._world, operation)(*arguments)
                 return
-            # Sleep until all have come, then take turns on the cores to move the data.
+            # Sleep until all ranks have arrived, then take turns on the cores to move the data.
             self._wait(self._world.Ibarrier())
             request = getattr(self._world, f"I{operation.lower()}")(*arguments)
             while not request.Test():

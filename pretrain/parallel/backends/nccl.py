@@ -1,4 +1,4 @@
-"""Which network NCCL takes. It falls back to TCP sockets in silence, and names its choice only in its INFO log."""
+"""Which network NCCL uses. It silently falls back to TCP sockets, and names its choice only in its INFO log."""
 
 import os
 import re
@@ -38,6 +38,6 @@ def logged() -> Iterator[Callable[[], str | None]]:
 
 
 def unused_fabric(network: str | None) -> str | None:
-    """The kind of fast network that this node has, if NCCL has taken sockets all the same."""
+    """The kind of fast network that this node has, if NCCL uses sockets instead."""
     present = (name for name, devices in _FABRICS.items() if any(devices.glob("*")))
     return next(present, None) if network == "Socket" else None

@@ -1,4 +1,4 @@
-"""Ranks that talk through `torch.distributed`: NCCL between GPUs, gloo between CPUs."""
+"""A `Group` and a `Transport` over `torch.distributed`: NCCL between GPUs, gloo between CPUs."""
 
 import contextlib
 import os
@@ -23,15 +23,15 @@ from pretrain.parallel.group import Group, RankLost
 from pretrain.parallel.launcher import SRUN, TORCHRUN, Launcher
 from pretrain.parallel.transport import Transport, Wait
 
-_RENDEZVOUS = timedelta(minutes=10)
-_PATIENCE = timedelta(days=7)  # a first tokenisation may take hours; stalls are the run's watchdog's to judge
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
+_COLLECTIVE_TIMEOUT = timedelta(days=7)  # tokenizing may take hours; the run's watchdog detects stalls
 # torch 2.13 renamed these two.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 def listen(single_node: bool, port: int) -> socket.socket:
-    """The store's socket. Left to itself, the store listens on every interface."""
+    """The store's socket. By default the store listens on every interface."""
     try:
         return socket.create_server(("127.0.0.1" if single_node else "", port), backlog=socket.SOMAXCONN)
     except OSError as error:
@@ -41,9 +41,9 @@ def listen(single_node: bool, port: int) -> socket.socket:
 def start(host: str, port: int, listener: socket.socket | None, rank: int, size: int) -> None:
     try:
         descriptor = listener.detach() if listener else None
-        store = TCPStore(host, port, size, rank == 0, _RENDEZVOUS, master_listen_fd=descriptor)
+        store = TCPStore(host, port, size, rank == 0, _RENDEZVOUS_TIMEOUT, master_listen_fd=descriptor)
         _choose_interface(store, host, rank, size)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
     except dist.DistError as error:
         raise UserError(
             f"the {size} ranks did not all reach {host}:{port} ({str(error).splitlines()[0]}); "
@@ -72,8 +72,8 @@ def _choose_interface(store: TCPStore, host: str, rank: int, size: int) -> None:
 
 
 @contextlib.contextmanager
-def _in_contact() -> Iterator[None]:
-    """When a rank dies, gloo raises on all the others, whose tracebacks would bury the launcher's word on the cause."""
+def _detect_lost_rank() -> Iterator[None]:
+    """When a rank dies, gloo raises on all the others. Their tracebacks would hide the launcher's report of it."""
     try:
         yield
     except RuntimeError as error:
@@ -95,9 +95,9 @@ class TorchGroup(Group):
     def __init__(self, launcher: Launcher) -> None:
         self._control: Any = None
         if dist.is_initialized():
-            self._control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            self._control = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
         elif launcher.name == TORCHRUN:
-            dist.init_process_group("gloo", timeout=_PATIENCE)
+            dist.init_process_group("gloo", timeout=_COLLECTIVE_TIMEOUT)
         else:
             by_slurm = launcher.name == SRUN or "MASTER_ADDR" not in os.environ
             host, port = _slurm_address(launcher.single_node) if by_slurm else _given_address()
@@ -132,12 +132,12 @@ class TorchGroup(Group):
         lengths = self.table([len(message)]).astype(int).flatten().tolist()
         mine = torch.frombuffer(bytearray(message.ljust(max(lengths))), dtype=torch.uint8)
         rows = [torch.empty_like(mine) for _ in lengths]
-        with _in_contact():
+        with _detect_lost_rank():
             dist.all_gather(rows, mine, group=self._control)
         return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
 
     def _sum(self, values: NDArray[np.float64]) -> None:
-        with _in_contact():
+        with _detect_lost_rank():
             dist.all_reduce(torch.from_numpy(values), group=self._control)
 
 
@@ -147,7 +147,7 @@ class TorchTransport(Transport):
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group = group
         self.name = "nccl" if device.type == "cuda" else "gloo"
-        self._ranks = dist.new_group(backend=self.name, timeout=_PATIENCE)
+        self._ranks = dist.new_group(backend=self.name, timeout=_COLLECTIVE_TIMEOUT)
 
     def all_reduce(self, tensor: Tensor) -> Wait:
         return self._waiter(dist.all_reduce(tensor, group=self._ranks, async_op=True))
@@ -156,11 +156,11 @@ class TorchTransport(Transport):
         return self._waiter(_reduce_scatter(self._part(tensor), tensor, group=self._ranks, async_op=True))
 
     def all_gather(self, tensor: Tensor) -> None:
-        with self._group.collective(), _in_contact():
+        with self._group.collective(), _detect_lost_rank():
             _all_gather(tensor, self._part(tensor), group=self._ranks)
 
     def broadcast(self, tensor: Tensor) -> None:
-        with self._group.collective(), _in_contact():
+        with self._group.collective(), _detect_lost_rank():
             dist.broadcast(tensor, 0, group=self._ranks)
 
     def _part(self, tensor: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ class TorchTransport(Transport):
 
     def _waiter(self, work: Any) -> Wait:
         def wait() -> None:
-            with self._group.collective(), _in_contact():
+            with self._group.collective(), _detect_lost_rank():
                 work.wait()
 
         return wait
