@@ -37,6 +37,8 @@ def stock_tags(options: argparse.Namespace) -> dict[str, float]:
     import seqeval.metrics
     import transformers
 
+    from benchmarks.hf_trainer import HfTrainer, training_arguments
+
     def read(path: Path) -> list[list[list[str]]]:
         return [[line.split("\t") for line in block.splitlines()] for block in path.read_text().strip().split("\n\n")]
 
@@ -56,7 +58,7 @@ def stock_tags(options: argparse.Namespace) -> dict[str, float]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForTokenClassification.from_pretrained(options.model, num_labels=len(tags))
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = transformers.TrainingArguments(
+        arguments = training_arguments(
             scratch,
             per_device_train_batch_size=32,
             per_device_eval_batch_size=32,
@@ -67,14 +69,10 @@ def stock_tags(options: argparse.Namespace) -> dict[str, float]:
             optim="adamw_torch_fused",
             seed=options.seed,
             use_cpu=True,
-            disable_tqdm=True,
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
             **TRAINERS[options.side],
         )
         collator = transformers.DataCollatorForTokenClassification(tokenizer)
-        trainer = transformers.Trainer(model, arguments, data_collator=collator, train_dataset=encode(train))
+        trainer = HfTrainer(model, arguments, data_collator=collator, train_dataset=encode(train))
         steps = trainer.train().global_step
         logits, labels, _ = trainer.predict(encode(test))
     truth, guesses = (
@@ -92,7 +90,8 @@ def one_side(options: argparse.Namespace) -> None:
         from pretrain import finetune  # noqa: F401
     else:
         import seqeval.metrics  # noqa: F401
-        from transformers import Trainer  # noqa: F401
+
+        from benchmarks import hf_trainer  # noqa: F401
     started = time.process_time()
     result = (our_tags if options.side == "pretrain" else stock_tags)(options)
     print(json.dumps(result | {"work": time.process_time() - started, "process": time.process_time()}))

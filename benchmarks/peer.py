@@ -12,7 +12,6 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from benchmarks.hf_trainer import HfTrainer, training_arguments
 from pretrain.cli.flags import parse
 from pretrain.config.settings import Settings
 from pretrain.data import Batch, load_data
@@ -95,19 +95,13 @@ def main(mode: str, flags: list[str]) -> None:
     room = -(-max(int((rows["labels"] != -100).sum()) for rows in first) // 8) * 8
     masked = np.mean([rows["attention_mask"].float().mean() for rows in first]) < 0.98
 
-    class Batches(torch.utils.data.IterableDataset):
-        def __iter__(self) -> Iterator[dict[str, Tensor]]:
-            return (with_targets(rows, room, masked) if sparse else rows for rows in padded(settings.max_steps))
+    def batches() -> Iterator[dict[str, Tensor]]:
+        return (with_targets(rows, room, masked) if sparse else rows for rows in padded(settings.max_steps))
 
-    class Peer(transformers.Trainer):
-        def get_train_dataloader(self) -> Any:
-            return torch.utils.data.DataLoader(Batches(), batch_size=None, num_workers=int(on_gpu), pin_memory=on_gpu)
-
-    class Rows(transformers.TrainerCallback):
-        def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-            if rank == 0:
-                with (settings.output_dir / "metrics.jsonl").open("a") as file:
-                    print(json.dumps({"step": state.global_step, "loss": logs.get("loss")}), file=file)
+    def append_row(step: int, logs: dict[str, float]) -> None:
+        if rank == 0:
+            with (settings.output_dir / "metrics.jsonl").open("a") as file:
+                print(json.dumps({"step": step, "loss": logs.get("loss")}), file=file)
 
     config = transformers.AutoConfig.for_model(**json.loads(Path(settings.model).read_text()), sparse_prediction=True)
     task = transformers.AutoModelForMaskedLM if settings.objective == "mlm" else transformers.AutoModelForPreTraining
@@ -117,8 +111,8 @@ def main(mode: str, flags: list[str]) -> None:
         config.hidden_dropout_prob = config.attention_probs_dropout_prob = settings.dropout
     # Of the two stock models, only ModernBERT reads `sparse_prediction`.
     model = task.from_config(config, attn_implementation="flex_attention" if mode == "flex" else None)  # SDPA if it can
-    arguments = transformers.TrainingArguments(
-        output_dir=str(settings.output_dir),
+    arguments = training_arguments(
+        settings.output_dir,
         max_steps=settings.max_steps,
         gradient_accumulation_steps=accumulation,
         learning_rate=settings.learning_rate,
@@ -130,13 +124,13 @@ def main(mode: str, flags: list[str]) -> None:
         fp16=settings.precision == "fp16",
         ddp_backend=None if size == 1 else "nccl" if on_gpu else "gloo",
         ddp_find_unused_parameters=False,
+        dataloader_num_workers=int(on_gpu),
+        logging_strategy="steps",
         logging_steps=1,
         logging_nan_inf_filter=False,
         report_to="tensorboard",
-        save_strategy="no",
-        disable_tqdm=True,
     )
-    Peer(SparseHead(model) if sparse else model, arguments, train_dataset=Batches(), callbacks=[Rows()]).train()
+    HfTrainer(SparseHead(model) if sparse else model, arguments, batches=batches, after_log=append_row).train()
 
 
 if __name__ == "__main__":

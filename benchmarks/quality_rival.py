@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.hf_trainer import HfTrainer, training_arguments
 from pretrain.config.data import DataSettings
 from pretrain.data import load_data
 from pretrain.model import named_config
@@ -49,16 +50,12 @@ def train_rival(text: Path, published: str | None, seconds: float, rates: Sequen
 
 
 def _train(model: Any, tokenizer: Any, rows: Any, seconds: float, rate: float, folder: Path) -> dict[str, float]:
-    arguments = transformers.TrainingArguments(
-        output_dir=str(folder),
+    arguments = training_arguments(
+        folder,
         max_steps=10**9,
         learning_rate=rate,
         per_device_train_batch_size=_BATCH,
         bf16=torch.cuda.is_available(),
-        logging_strategy="no",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
         dataloader_pin_memory=torch.cuda.is_available(),
     )
     started = time.perf_counter()
@@ -66,24 +63,14 @@ def _train(model: Any, tokenizer: Any, rows: Any, seconds: float, rate: float, f
     def left() -> float:
         return max(0.0, 1 - (time.perf_counter() - started) / seconds)
 
-    class ByTheClock(transformers.Trainer):
-        def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-            self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda _: left())
-            return self.lr_scheduler
-
-    class Stop(transformers.TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            control.should_training_stop = not left()
-
-    trainer = ByTheClock(
+    trainer = HfTrainer(
         model,
         arguments,
-        transformers.DataCollatorForLanguageModeling(tokenizer),
-        [{"input_ids": row} for row in rows[_HELD_OUT:]],
-        [{"input_ids": row} for row in rows[:_HELD_OUT]],
-        callbacks=[Stop()],
+        rate_factor=left,
+        data_collator=transformers.DataCollatorForLanguageModeling(tokenizer),
+        train_dataset=[{"input_ids": row} for row in rows[_HELD_OUT:]],
+        eval_dataset=[{"input_ids": row} for row in rows[:_HELD_OUT]],
     )
-    trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     transformers.set_seed(0)  # the same masks for every rate
     return {"steps": trainer.state.global_step, "loss": trainer.evaluate()["eval_loss"]}

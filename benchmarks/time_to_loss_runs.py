@@ -7,7 +7,6 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.hf_trainer import HfTrainer, training_arguments
 from benchmarks.peer import padded_to_longest
 from benchmarks.time_to_loss_records import BASELINES, Run
 from pretrain.cli.flags import parse
@@ -121,23 +121,14 @@ def _train_baseline(run: Run, data: TrainingData, folder: Path) -> tuple[Saved, 
         tokens[step] = batch.tokens
         return _arguments(batch)
 
-    class Batches(torch.utils.data.IterableDataset[dict[str, torch.Tensor]]):
-        def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-            return prefetch(build, range(run.steps))
+    def after_step(step: int) -> None:
+        ends.append(time.perf_counter())
+        if step in stops:
+            model.save_pretrained(path := folder / f"step-{step}")
+            saved.append((path, {"steps": step, "tokens": sum(tokens[:step]), "seconds": ends[-1] - started}))
 
-    class Baseline(transformers.Trainer):
-        def get_train_dataloader(self) -> Any:
-            return torch.utils.data.DataLoader(Batches(), batch_size=None, pin_memory=on_gpu)
-
-    class Snapshots(transformers.TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            ends.append(time.perf_counter())
-            if (step := state.global_step) in stops:
-                model.save_pretrained(path := folder / f"step-{step}")
-                saved.append((path, {"steps": step, "tokens": sum(tokens[:step]), "seconds": ends[-1] - started}))
-
-    arguments = transformers.TrainingArguments(
-        output_dir=str(folder),
+    arguments = training_arguments(
+        folder,
         max_steps=run.steps,
         learning_rate=run.rate,
         warmup_steps=math.ceil(run.steps / 10),
@@ -148,15 +139,9 @@ def _train_baseline(run: Run, data: TrainingData, folder: Path) -> tuple[Saved, 
         seed=run.seed,
         use_cpu=not on_gpu,
         bf16=on_gpu,
-        logging_strategy="no",
         logging_nan_inf_filter=False,  # it would wait for the GPU at every step
-        report_to="none",
-        save_strategy="no",
-        disable_tqdm=True,
     )
-    trainer = Baseline(model, arguments, train_dataset=Batches(), callbacks=[Snapshots()])
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
+    HfTrainer(model, arguments, batches=lambda: prefetch(build, range(run.steps)), after_step=after_step).train()
     return saved, run.rate, float(np.diff([started, *ends])[run.steps // 2 :].mean())
 
 
