@@ -1,1 +1,1 @@
-"""Fine-tuning on labelled examples, and its scores. Each kind of label is a `Task`."""
+"""Fine-tuning on labelled examples, and its scores. A `Task` is a reader, a `Head` and its `Metric`s."""

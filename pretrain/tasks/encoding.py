@@ -1,8 +1,8 @@
-"""Sentences and pairs as token ids, laid out and cut as the saved tokenizer will do it."""
+"""Texts, pairs of texts and lists of words as token ids, laid out and cut as the saved tokenizer will do it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -17,12 +17,17 @@ _AT_ONCE = 4096  # texts
 class Encoded:
     ids: Ints  # [tokens]
     types: Ints  # [tokens]
-    offsets: Ints  # [examples + 1]
-    truncated: int  # examples
+    offsets: Ints  # [sequences + 1]
+    outputs: int  # one for each sequence or, with `marks`, for each word
+    truncated: int = 0  # sequences
     marks: Ints | None = None  # [tokens]: the label of each token whose output is wanted, and -1 for the others
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def outputs_of(self, rows: Ints) -> Ints:
+        """The numbers of the outputs that these sequences give, in order."""
+        return rows if self.marks is None else self.batch(rows).labels
 
     def split(self, rows: Ints, most_rows: int | None, most_tokens: int) -> list[Ints]:
         """`rows` in equal parts of at most `most_rows` or, without that, about `most_tokens`."""
@@ -38,46 +43,76 @@ class Encoded:
         return Batch(*tokens, offsets_of(lengths), targets, marks[targets], none)
 
 
-def framed(tokenizer: Tokenizer, ids: Ints, lengths: Ints, marks: Ints) -> Encoded:
+def framed(tokenizer: Tokenizer, ids: Ints, lengths: Ints, marks: Ints, outputs: int) -> Encoded:
     """Runs of tokens as sequences, each between [CLS] and [SEP]."""
     offsets = offsets_of(lengths + 2)
     inner = ranges(offsets[:-1] + 1, lengths)
     all_ids, all_marks = np.full(offsets[-1], tokenizer.sep_id), np.full(offsets[-1], -1)
     all_ids[offsets[:-1]], all_ids[inner], all_marks[inner] = tokenizer.cls_id, ids, marks
-    return Encoded(all_ids, np.zeros_like(all_ids), offsets, 0, all_marks)
+    return Encoded(all_ids, np.zeros_like(all_ids), offsets, outputs, marks=all_marks)
 
 
-class TextEncoder:
-    """For examples of `parts` texts: one or two."""
-
-    def __init__(self, tokenizer: Tokenizer, config: ModelConfig, parts: int, max_length: int) -> None:
-        places = [(part, kind * (config.segments > 1), id) for part, kind, id in tokenizer.template(parts)]
-        # Runs of special tokens, which have no part, and the places of the texts: (part, type, ids).
-        runs = groupby(places, key=lambda place: place[:2])
-        self._template = [(part, kind, np.array([place[2] for place in run])) for (part, kind), run in runs]
-        self._room = max_length - (len(places) - parts)
-        self._tokenizer = tokenizer
-
-    def encode(self, columns: Sequence[Sequence[str]]) -> Encoded:
-        ids, types, lengths, truncated = [], [], [], 0
-        for start in range(0, len(columns[0]), _AT_ONCE):
-            pieces: list[tuple[Ints, int]] = []
-            for texts in zip(
-                *(self._tokenizer.encode(each[start : start + _AT_ONCE]) for each in columns), strict=True
-            ):
-                kept = _cut([len(text) for text in texts], self._room)
-                truncated += sum(kept) < sum(map(len, texts))
-                own = [(run if part is None else texts[part][: kept[part]], kind) for part, kind, run in self._template]
-                lengths.append(sum(len(piece) for piece, _ in own))
-                pieces += own
-            ids.append(np.concatenate([piece for piece, _ in pieces]))
-            types.append(np.repeat([kind for _, kind in pieces], [len(piece) for piece, _ in pieces]))
-        return Encoded(np.concatenate(ids), np.concatenate(types), offsets_of(np.array(lengths)), truncated)
+def encode_texts(
+    tokenizer: Tokenizer, config: ModelConfig, columns: Sequence[Sequence[str]], max_length: int
+) -> Encoded:
+    """One column of texts, or the two columns of pairs."""
+    places = [(part, kind * (config.segments > 1), id) for part, kind, id in tokenizer.template(len(columns))]
+    # Runs of special tokens, which have no part, and the places of the texts: (part, type, ids).
+    runs = groupby(places, key=lambda place: place[:2])
+    template = [(part, kind, np.array([place[2] for place in run])) for (part, kind), run in runs]
+    room = max_length - (len(places) - len(columns))
+    ids, types, lengths, truncated = [], [], [], 0
+    for start in range(0, len(columns[0]), _AT_ONCE):
+        pieces: list[tuple[Ints, int]] = []
+        for texts in zip(*(tokenizer.encode(each[start : start + _AT_ONCE]) for each in columns), strict=True):
+            kept = _cut([len(text) for text in texts], room)
+            truncated += sum(kept) < sum(map(len, texts))
+            own = [(run if part is None else texts[part][: kept[part]], kind) for part, kind, run in template]
+            lengths.append(sum(len(piece) for piece, _ in own))
+            pieces += own
+        ids.append(np.concatenate([piece for piece, _ in pieces]))
+        types.append(np.repeat([kind for _, kind in pieces], [len(piece) for piece, _ in pieces]))
+    return Encoded(np.concatenate(ids), np.concatenate(types), offsets_of(np.array(lengths)), len(lengths), truncated)
 
 
 def _cut(lengths: list[int], room: int) -> list[int]:
-    """The longer text gives way first."""
+    """The longer text is cut first."""
     if len(lengths) == 1 or sum(lengths) <= room:
         return [min(length, room) for length in lengths]
     shorter = min(*lengths, room // 2)
     return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
+
+
+def windows(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], room: int) -> Encoded:
+    """Sequences in which each word's first piece is marked once, with the word's number.
+
+    A sentence of over `room` pieces becomes windows that overlap by half, and a word is marked in the one whose middle
+    is nearest.
+    """
+    distinct: dict[str, int] = {}
+    words = np.array([distinct.setdefault(word, len(distinct)) for sentence in sentences for word in sentence])
+    space = " " * marks_spaces(tokenizer)
+    pieces, sizes = tokenizer.encode_flat([word and space + word for word in distinct])
+    ids = pieces[ranges(offsets_of(sizes)[words], sizes[words])].astype(np.int64)
+    word_starts = offsets_of(sizes[words])
+    marks, kept = np.full(len(ids), -1), np.flatnonzero(sizes[words])
+    marks[word_starts[kept]] = kept
+
+    spans = []  # where each window begins and ends, and where its own words do
+    bounds = word_starts[offsets_of(np.array([len(sentence) for sentence in sentences]))].tolist()
+    for first, end in pairwise(bounds):
+        starts = [*range(first, end - room, room // 2), max(first, end - room)]
+        cuts = [first, *((a + b + room) // 2 for a, b in pairwise(starts)), end]
+        spans += [(start, min(start + room, end), *cuts[n : n + 2]) for n, start in enumerate(starts)]
+    table, marks_before = np.array(spans), offsets_of(marks >= 0)
+    begins, ends, own_from, own_to = table[marks_before[table[:, 3]] > marks_before[table[:, 2]]].T
+    lengths = ends - begins
+    places = ranges(begins, lengths)
+    is_own = (own_from.repeat(lengths) <= places) & (places < own_to.repeat(lengths))
+    return framed(tokenizer, ids[places], lengths, np.where(is_own, marks[places], -1), len(words))
+
+
+def marks_spaces(tokenizer: Tokenizer) -> bool:
+    """Byte-level vocabularies, such as RoBERTa's, spell a word in running text with the space before it."""
+    bare, spaced = tokenizer.encode(["a", " a"])
+    return not np.array_equal(bare, spaced) and tokenizer.token(spaced[0]).startswith("Ġ")

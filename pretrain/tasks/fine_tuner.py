@@ -20,6 +20,7 @@ from pretrain.model import Inputs, choose_ops
 from pretrain.model.memory import tokens_that_fit
 from pretrain.optim.schedules import rate_for_width
 from pretrain.parallel import Group
+from pretrain.tasks.metrics import Statistics
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
@@ -34,14 +35,14 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Predictions = dict[str, NDArray[Any]]  # for each split but the training one
 
-_LOSS_SCALE = 1024.0  # a short job has no steps to spare for coming down from a higher one
+_LOSS_SCALE = 1024.0  # a higher start would waste a short job's first steps on overflows
 _TOKENS_ON_CPU = 4096  # in a micro-batch; more is no faster
 
 
 @dataclass(frozen=True)
 class Fit:
     predictions: Predictions
-    model: nn.Module | None = None  # absent from one that was done before
+    model: nn.Module | None = None  # None if the predictions come from the cache
 
 
 class FineTuner:
@@ -49,42 +50,38 @@ class FineTuner:
 
     def __init__(self, task: Task, start: Start, settings: TaskSettings, device: torch.device, group: Group) -> None:
         self.task, self.start, self.settings = task, start, settings
-        self.device, self.group = device, group
+        self.device, self.group, self.metric = device, group, task.metric(settings.metric)
         self.data = {name: task.tokenize(examples, start) for name, examples in task.splits.items()}
-        self.steps = math.ceil(
-            settings.epochs and settings.epochs * self.data["train"].rows / settings.global_batch_size
-        )
-        if self.steps and settings.global_batch_size > max(4096, 10 * (rows := self.data["train"].rows)):
+        rows = self.data["train"].rows if settings.epochs else 0
+        self.steps = math.ceil(settings.epochs * rows / settings.global_batch_size)
+        if self.steps and settings.global_batch_size > max(4096, 10 * rows):
             raise UserError(f"--global-batch-size {settings.global_batch_size} is over ten times the {rows:,} examples")
         self.precision: Precision = settings.precision or ("fp16" if device.type == "cuda" else "fp32")
-        self.default_rate = rate_for_width(task.rate_at_128, start.config.hidden_size)
+        self.default_rate = rate_for_width(task.head.rate_at_128, start.config.hidden_size)
         self._ops = {
             each: choose_ops(start.config, device, DTYPES[each], group)
             for each in dict.fromkeys([self.precision, "fp32"])
         }
-
-    def warn_of_cuts(self) -> None:
-        names = {"train": "training"}
         if any(data.texts.truncated for data in self.data.values()):
+            names = {"train": "training"}
             *first, last = (f"{data.texts.truncated} {names.get(name, name)}" for name, data in self.data.items())
             counts = " and ".join(filter(None, [", ".join(first), last]))
-            log.warning("%s examples are cut to %d tokens", counts, self.start.max_length)
+            log.warning("%s examples are cut to %d tokens", counts, start.max_length)
 
     def fit(self, rate: float, seed: int) -> Fit:
         """The dev and test examples are answered once, after the last step."""
-        model = self.task.new_model(self.start.encoder(seed), self.start, seed + 1).to(self.device)
+        model = self.task.head.new_model(self.start, seed).to(self.device)
         run = self._runner(model.train())
         if self.steps:
             self._train(run, rate, seed)
         else:
             self.group.broadcast_weights(list(model.state_dict().values()))
         predictions = _within_memory(run, partial(self._predict, run), "answering")
-        self.task.finish(model)
         model.zero_grad()  # which frees the trainer's buffer
         return Fit(predictions, model.cpu())
 
-    def outcomes(self, predictions: Predictions, split: str) -> NDArray[Any]:
-        return self.task.outcomes(self.task.splits[split], predictions[split])
+    def statistics(self, fit: Fit, split: str) -> Statistics:
+        return self.task.statistics(self.task.splits[split], fit.predictions[split])
 
     def _runner(self, model: Any) -> Runner:
         ops, tokens = self._ops[self.precision], _TOKENS_ON_CPU
@@ -102,9 +99,10 @@ class FineTuner:
     @torch.no_grad()
     def _predict(self, run: Runner) -> Predictions:
         """A GPU answers in the precision that it trained in, unless that overflows. A CPU answers in fp32."""
+        scored = {name: data for name, data in self.data.items() if name != "train"}
 
         def answers(run: Runner) -> Predictions:
-            return {name: self.task.predict(run, data) for name, data in self.data.items() if name != "train"}
+            return {name: self.task.predict(run, data).cpu().numpy() for name, data in scored.items()}
 
         run.model.eval()
         if self.device.type == "cuda" and self.precision != "fp32":
@@ -114,6 +112,7 @@ class FineTuner:
 
     def _train(self, run: Runner, rate: float, seed: int) -> None:
         settings, data, steps = self.settings, self.data["train"], self.steps
+        self.task.head.initialize(run.model, data.targets)
         trainer = Trainer(
             run.model,
             lambda _, micro_batch: micro_batch(),

@@ -84,7 +84,7 @@ def pseudo_log_likelihoods(
         places = ranges(starts[copies], sizes[copies])
         masked = places == copies.repeat(sizes[copies])
         tokens, labels = np.where(masked, tokenizer.mask_id, ids[places]), np.where(masked, ids[places], -1)
-        return framed(tokenizer, tokens, sizes[copies], labels).batch(np.arange(len(copies)))
+        return framed(tokenizer, tokens, sizes[copies], labels, len(copies)).batch(np.arange(len(copies)))
 
     count = min(len(ids), math.ceil((sizes + 2).sum() / _TOKENS[device.type]))
     parts = np.array_split(np.arange(len(ids)), count) if count else []

@@ -1,4 +1,4 @@
-"""What the commands give out: figures for JSON, and files that are whole or absent, and never replace another."""
+"""Rounding for JSON results, and output files that are written atomically and never replace another file."""
 
 import csv
 import json
@@ -26,7 +26,7 @@ def rounded(value: Any) -> Any:
 
 
 def check_new(path: Path, flag: str, output_dir: Path | None = None) -> None:
-    """Asked before the work, which a bad name would waste."""
+    """A name that cannot be written must fail before the work, and not after it."""
     path = path.expanduser().absolute()
     if os.path.lexists(path):
         raise UserError(f"{flag} {path} already exists: choose another name")

@@ -1,4 +1,4 @@
-"""A model at work on one rank: its micro-batches, and the outputs of all ranks together."""
+"""Runs a model on one rank's micro-batches, and gathers the outputs of all ranks."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -60,17 +60,17 @@ class Runner:
         self.group.transport(self.device).all_reduce(table.view(-1))()
         return table
 
-    def outputs(self, texts: Encoded, shape: tuple[int, int], reduce: Callable[[Tensor], Tensor]) -> Tensor:
-        """Collective. A row of `reduce`d outputs for each sequence or, where `texts` has marks, for each of those."""
+    def outputs(self, texts: Encoded, width: int, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        """Collective. [outputs, width]: all of the model's outputs for `texts`, each passed through `reduce`."""
 
         def part(rows: Ints) -> tuple[Ints, Tensor]:
             with forward_context(self.precision, self.device):
                 outputs = self(texts, rows)
             answers = reduce(outputs).float().where(outputs.isfinite().all(1, keepdim=True), torch.nan)
-            return rows if texts.marks is None else texts.batch(rows).labels, answers
+            return texts.outputs_of(rows), answers
 
         own = np.arange(self.group.rank, len(texts), self.group.size)
-        table = self.gather(map(part, self.split(texts, own)), shape)
+        table = self.gather(map(part, self.split(texts, own)), (texts.outputs, width))
         if not table.isfinite().all():
             raise DivergedError("the model's answers are not finite: lower --learning-rate")
         return table

@@ -45,7 +45,7 @@ class Start:
 
     @cached_property
     def fingerprint(self) -> str:
-        """On rank 0, it names the model by its content, wherever it was read from."""
+        """On rank 0, a hash of the model's content, wherever it was read from."""
         content = xxhash.xxh3_128(
             f"{self.config.model_dump_json()} {self.tokenizer.fingerprint} {self.max_length}".encode()
         )

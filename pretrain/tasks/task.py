@@ -1,101 +1,98 @@
-"""The seam between a kind of labelled data and the one loop that fine-tunes on it."""
+"""A task joins a reader of labelled files, a `Head` and its `Metric`s. One loop fine-tunes and scores every task."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.data.arrays import Ints
-from pretrain.model import Encoder
+from pretrain.errors import UserError
 from pretrain.tasks.encoding import Encoded
+from pretrain.tasks.heads import Head
+from pretrain.tasks.metrics import Metric, Statistics
 from pretrain.tasks.read.examples import Examples, Splits
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.start import Start
 
-Scores = dict[str, float | None]  # one that the data leaves undefined is None
 MicroBatch = Callable[[], Tensor]  # runs the forward pass, and returns this part of the step's loss
 
 
 @dataclass(frozen=True)
 class Tokenized:
     texts: Encoded
-    targets: NDArray[Any]  # in the task's own layout
+    targets: NDArray[Any]  # a row for each of the model's outputs
     rows: int  # that an epoch goes through
 
 
 class Task(ABC):
-    """It reads its labelled files when it is made, and can then serve any number of models."""
+    """It is made from the labelled files, and can then serve any number of models."""
 
     name: str  # as --task has it
-    metrics: Sequence[str]  # the scores by which models can be ranked, the usual one first
-    rate_at_128 = 3e-4  # the default learning rate of a model of that width
-    embeds_texts = False  # so that a sentence-transformers model's pooling, prompts and length apply
     splits: Splits
+    head: Head
+    metrics: Sequence[Metric]  # those by which models can be ranked, the usual one first
+    reported: Sequence[Metric]  # all that the result lists, in its order
+    description: dict[str, Any]  # what the result says of the labels and columns
+    summary: str  # the same for the log
 
-    @abstractmethod
-    def describe(self) -> dict[str, Any]:
-        """What the result says of the task."""
+    def metric(self, name: str | None) -> Metric:
+        """The one that --metric names, or else the usual one."""
+        by_name = {metric.name: metric for metric in self.metrics}
+        if name and name not in by_name:
+            raise UserError(f"--metric {name}: this task has {', '.join(by_name)}")
+        return by_name[name] if name else self.metrics[0]
 
-    @abstractmethod
-    def summary(self) -> str:
-        """What was found in the files, for the log."""
+    def targets(self, examples: Examples) -> NDArray[Any]:
+        """As the head's loss takes them."""
+        return np.array(examples.targets)
 
-    @abstractmethod
-    def tokenize(self, examples: Examples, start: Start) -> Tokenized: ...
-
-    @abstractmethod
-    def new_model(self, encoder: Encoder, start: Start, seed: int) -> Any:
-        """A module that takes `encoder` over and puts a new head on it. It is called with `Inputs` and `Ops`."""
+    def tokenize(self, examples: Examples, start: Start) -> Tokenized:
+        texts = self.head.encode(examples.inputs, start)
+        return Tokenized(texts, self.targets(examples), len(texts))
 
     def micro_batches(self, run: Runner, data: Tokenized, rows: Ints, key: int) -> list[MicroBatch]:
         """Collective. This rank's part of the step that trains on `rows`. `key` names the step, for random choices."""
-        rank, size, weight = run.group.rank, run.group.size, 1 / max(1, self.terms(data, rows))
+        rank, size, weight = run.group.rank, run.group.size, 1 / max(1, len(data.texts.outputs_of(rows)))
+
+        def loss(part: Ints) -> Tensor:
+            targets = run.tensor(data.targets[data.texts.outputs_of(part)])
+            return self.head.loss(run(data.texts, part), targets) * weight
+
         own = rows[rank * len(rows) // size : (rank + 1) * len(rows) // size]
-        return [partial(lambda part: self.loss(run, data, part) * weight, part) for part in run.split(data.texts, own)]
+        return [partial(loss, part) for part in run.split(data.texts, own)]
 
-    def terms(self, data: Tokenized, rows: Ints) -> int:
-        """How many terms the loss of these rows has."""
-        return len(rows)
-
-    def loss(self, run: Runner, data: Tokenized, rows: Ints) -> Tensor:
-        """Summed over these rows. A task whose examples depend on each other replaces `micro_batches` instead."""
-        raise NotImplementedError
-
-    def finish(self, model: Any) -> None:  # noqa: B027
-        """After the model has been scored, and before it is saved."""
+    def predict(self, run: Runner, data: Tokenized) -> Tensor:
+        """Collective."""
+        return self.head.predict(run, data.texts)
 
     @abstractmethod
-    def predict(self, run: Runner, data: Tokenized) -> NDArray[Any]:
-        """Collective. The model's answers, in the task's own layout."""
+    def statistics(self, examples: Examples, predictions: NDArray[Any]) -> Statistics:
+        """What the metrics need to know of each example."""
 
-    @abstractmethod
-    def outcomes(self, examples: Examples, predictions: NDArray[Any]) -> NDArray[Any]:
-        """[examples, ...]: what each example adds to the scores."""
+    def scores(self, statistics: Statistics) -> dict[str, float | None]:
+        return {metric.name: metric.compute(statistics) for metric in self.reported}
 
-    @abstractmethod
-    def scores(self, outcomes: NDArray[Any]) -> Scores:
-        """Of any subset of the examples, so that `compare` can see how much they depend on the sample."""
-
-    def breakdown(self, outcomes: NDArray[Any]) -> dict[str, Any]:
+    def breakdown(self, statistics: Statistics) -> dict[str, Any]:
         """Further scores, such as those of each label."""
         return {}
 
-    def complaint(self, outcomes: NDArray[Any]) -> str | None:
+    def complaint(self, statistics: Statistics) -> str | None:
         """A warning, if the answers show that the model has learned nothing."""
         return None
 
     @abstractmethod
     def answers(self, examples: Examples, predictions: NDArray[Any]) -> Iterator[dict[str, Any]]:
-        """The rows of --predictions, one an example."""
+        """The rows of --predictions, one for each example."""
 
-    @abstractmethod
-    def save(self, model: Any, start: Start, folder: Path) -> None:
-        """The model and its tokenizer, for the stock libraries."""
+
+def text_cells(texts: Sequence[str]) -> dict[str, Any]:
+    """The start of a row of --predictions, for one text or a pair."""
+    return dict(zip(("text", "text_pair"), texts, strict=False))
 
 
 def listed(names: Sequence[str], noun: str) -> str:

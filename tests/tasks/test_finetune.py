@@ -19,10 +19,9 @@ from pretrain.errors import UserError
 from pretrain.model import choose_ops
 from pretrain.model.io.huggingface import load_classifier, read_stock_config
 from pretrain.parallel import Group
-from pretrain.tasks.encoding import TextEncoder
-from pretrain.tasks.kinds.sequence_classification import SequenceClassification
+from pretrain.tasks.encoding import encode_texts
+from pretrain.tasks.heads import ClassHead, ScoreHead
 from pretrain.tasks.runner import Runner
-from pretrain.tasks.task import Tokenized
 from tests.helpers import DEVICES, cli, hub_model, launch, padded, random_batch, shared
 from tests.published import FAMILIES, TINY_BERT, printed, publish, stock_tokenizer
 
@@ -86,10 +85,9 @@ def test_every_gradient_matches_stock(family, labels, tmp_path):
     model, batch = load_classifier(config, str(tmp_path)).eval(), random_batch([9, 40, 3], 400, rate=0, pairs=False)
     targets = torch.tensor([2, 0, 1]) if labels > 1 else torch.tensor([0.5, -1.0, 2.0])
     stock(**padded(batch, config.pad_token_id) | {"labels": targets}).loss.backward()
-    task = SequenceClassification.__new__(SequenceClassification)
-    vars(task).update(_classes=len(model.labels) > 1, _mean=0, _deviation=1)
+    head = (ClassHead if labels > 1 else ScoreHead)(model.labels)
     run = Runner(model, choose_ops(config, cpu, torch.float32), "fp32", cpu, Group(), 4096)
-    (task.loss(run, Tokenized(SimpleNamespace(batch=lambda _: batch), targets.numpy(), 3), np.arange(3)) / 3).backward()
+    (head.loss(run(SimpleNamespace(batch=lambda _: batch), np.arange(3)), targets) / 3).backward()
     ours = {model.stock_name(name): parameter.grad for name, parameter in model.named_parameters()}
     torch.testing.assert_close(ours, {name: p.grad for name, p in stock.named_parameters()}, atol=1e-4, rtol=1e-4)
 
@@ -101,7 +99,7 @@ def test_examples_are_laid_out_and_cut_as_by_the_stock_tokenizer(family, parts, 
     config, stock = read_stock_config(str(publish(tmp_path, family))), stock_tokenizer(family)
     sizes = [(a, b) for a in range(1, 14) for b in range(1, 14)]
     columns = [[" ".join([word] * size[part]) for size in sizes] for part, word in enumerate(["the", "of"][:parts])]
-    ours = TextEncoder(load_tokenizer(tmp_path), config, parts, length).encode(columns)
+    ours = encode_texts(load_tokenizer(tmp_path), config, columns, length)
     theirs = stock(*columns, truncation=True, max_length=length, return_token_type_ids=True)
     for flat, name in ((ours.ids, "input_ids"), (ours.types, "token_type_ids")):
         assert [each.tolist() for each in np.split(flat, ours.offsets[1:-1])] == theirs[name]
@@ -165,6 +163,7 @@ def test_a_rate_is_chosen_without_the_test(tmp_path, capsys):
         ("--predictions train.jsonl/answers.jsonl", "is not a folder that you can write to"),
         ("--predictions out --output-dir out", "is the place of --output-dir"),
         ("--epochs 0", "--epochs 0 is for --task search"),
+        ("--epochs 0 --task search --seeds 2", "leave out what has no effect: --learning-rate, --seeds$"),
         ("--tag-names O B", "--tag-names is for --task tags"),
         ("--metric f1", "this task has accuracy, macro_f1, matthews"),
         ("--learning-rates 1 2", "not both"),

@@ -8,6 +8,7 @@ import scipy.stats
 
 from pretrain.commands.compare.intervals import Measured, interval
 from pretrain.tasks.fine_tuner import Fit
+from pretrain.tasks.metrics import Metric
 from pretrain.tasks.tuning import tune
 
 
@@ -36,9 +37,9 @@ def test_copies_of_an_example_in_one_group_add_no_certainty():
 
 def simulate(rng, seeds, examples, luck, own, noise, rate_gap, advantage):
     """The verdict on two models, each of whose seeds chooses its rate as `compare` does, by a noisy dev score."""
-    settings = SimpleNamespace(tunes=True, metric=None, learning_rates=())
-    task = SimpleNamespace(metrics=["accuracy"], scores=lambda score: {"accuracy": score})
-    tuner = SimpleNamespace(settings=settings, task=task, default_rate=1, outcomes=dict.get)
+    settings, metric = SimpleNamespace(tunes=True, learning_rates=()), Metric("accuracy", lambda score: score)
+    tuner = SimpleNamespace(settings=settings, metric=metric, default_rate=1)
+    tuner.statistics = lambda fit, split: fit.predictions[split]
 
     def fit(_tuner, rate, _seed):
         quality = luck * (rng.normal() - rate_gap * abs(np.log2(rate) - 1))

@@ -7,7 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.tasks.kinds.metrics import class_metrics, score_metrics
+from pretrain.tasks import metrics
+
+
+def scores(truth, guesses, *wanted):
+    return {metric.name: metric.compute(np.stack([truth, guesses], 1)) for metric in wanted}
 
 
 def pairs_below(limit):
@@ -18,7 +22,9 @@ def pairs_below(limit):
 def test_class_metrics(case):
     classes, pairs = case
     truth, guesses = np.array(pairs).T
-    ours = class_metrics(truth, guesses, classes)
+    ours = scores(
+        truth, guesses, metrics.CLASS_ACCURACY, metrics.SECOND_CLASS_F1, metrics.CLASS_MACRO_F1, metrics.MATTHEWS
+    )
 
     def f1(label):
         hits = pairs.count((label, label))
@@ -26,7 +32,7 @@ def test_class_metrics(case):
 
     assert ours["accuracy"] == pytest.approx(statistics.fmean(truth == guesses))
     assert ours["macro_f1"] == pytest.approx(statistics.fmean(map(f1, {*truth, *guesses})))
-    assert ours.get("f1") == (pytest.approx(f1(1)) if classes == 2 else None)
+    assert ours["f1"] == pytest.approx(f1(1))
     # Matthews' coefficient is the correlation of the one-hot tables.
     a, b = (table - table.mean(0) for table in (np.eye(classes)[truth], np.eye(classes)[guesses]))
     spread = np.linalg.norm(a) * np.linalg.norm(b)
@@ -36,7 +42,7 @@ def test_class_metrics(case):
 @given(pairs_below(6))
 def test_score_metrics_with_ties(pairs):
     truth, guesses = ([value**2 / 3 for value in column] for column in zip(*pairs, strict=True))
-    ours = score_metrics(np.array(truth), np.array(guesses))
+    ours = scores(truth, guesses, metrics.PEARSON, metrics.SPEARMAN)
     if len(set(truth)) == 1 or len(set(guesses)) == 1:
         assert ours["pearson"] is ours["spearman"] is None
         return

@@ -109,7 +109,7 @@ def step(tmp_path):
         (path := tmp_path / "pairs.csv").write_text(text)
         settings = FinetuneSettings(model=location, train=path, test=path, dropout=dropout)
         search, start, device = Search(settings), Start(location, settings, Group()), torch.device("cpu")
-        model, data = search.new_model(start.encoder(0), start, 0), search.tokenize(search.splits["train"], start)
+        model, data = search.head.new_model(start, 0), search.tokenize(search.splits["train"], start)
         table = model.encoder.decoder[0]
         table.data += change
         run = Runner(

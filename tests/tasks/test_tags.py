@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from seqeval.metrics.sequence_labeling import get_entities
 
 from pretrain.data import load_tokenizer
-from pretrain.tasks.kinds.tags import Scheme, windows
+from pretrain.tasks.encoding import windows
+from pretrain.tasks.kinds.tags import Scheme
 from tests.helpers import DEVICES, hub_model, launch, shared
 from tests.published import TINY_BERT, printed, publish
 from tests.tasks.models import EVERY_FAMILY, published

@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import math
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -26,22 +25,22 @@ from pretrain.store.files import write_json
 from pretrain.store.locate import agree_on_source
 from pretrain.tasks.fine_tuner import FineTuner
 from pretrain.tasks.kinds.table import open_task
+from pretrain.tasks.metrics import Metric
 from pretrain.tasks.results import check_new, new_file, rounded, write_rows
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import Task
-from pretrain.tasks.tuning import merit, metric_of, tune
+from pretrain.tasks.tuning import tune
 from pretrain.units import counted
 
 log = logging.getLogger(__name__)
 
 VERSION = 1  # of the result
 _FEWEST_GROUPS = 10  # of test examples, for a verdict
-_RANGES = {"rmse": (0.0, math.inf), "matthews": (-1.0, 1.0), "pearson": (-1.0, 1.0), "spearman": (-1.0, 1.0)}
 
 
 @dataclass(frozen=True)
 class _Contender:
-    entry: dict[str, Any]  # what the result says of it, before it is set against the first
+    entry: dict[str, Any]  # what the result says of it, apart from its difference from the first
     measured: Measured
     predictions: list[NDArray[Any]]  # each seed's, of the test examples
 
@@ -55,9 +54,9 @@ def compare_models(settings: CompareSettings, group: Group) -> dict[str, Any]:
     if predictions := settings.predictions:
         group.on_root(lambda: check_new(predictions, "--predictions", folder))
     task = open_task(settings, group)
-    metric, doubt = metric_of(task, settings), _doubt(task, settings)
+    metric, doubt = task.metric(settings.metric), _doubt(task, settings)
     # All are read first, so that a bad one does not wait for the others' fine-tunes.
-    starts = [Start(source["model"], settings, group, task.embeds_texts) for source in sources]
+    starts = [Start(source["model"], settings, group, task.head.embeds_texts) for source in sources]
     stores = [place / "finetunes" for place in (folder, cache) if place]
     group.on_root(lambda: _make(stores[0]))
     if doubt:
@@ -69,10 +68,9 @@ def compare_models(settings: CompareSettings, group: Group) -> dict[str, Any]:
         contenders.append(_contend(source, FineTuner(task, start, settings, device, group), kept))
     first, *others = contenders
     models = [first.entry, *(each.entry | _against(each.measured, first.measured, metric, doubt) for each in others)]
-    result = {"version": VERSION, "task": task.name, "metric": metric, "models": models}
-    result |= {"seeds": list(settings.all_seeds)} | {
-        f"{name}_examples": len(each) for name, each in task.splits.items()
-    }
+    result = {"version": VERSION, "task": task.name, "metric": metric.name, "models": models}
+    result["seeds"] = list(settings.all_seeds)
+    result |= {f"{name}_examples": len(each) for name, each in task.splits.items()}
 
     log.info("\n%s\n", table(result, settings.models))
     if settings.epochs and not doubt and any(model.get("verdict") == "unclear" for model in models):
@@ -95,38 +93,35 @@ def _doubt(task: Task, settings: CompareSettings) -> str | None:
 
 
 def _contend(source: dict[str, Any], tuner: FineTuner, kept: Kept) -> _Contender:
-    task, settings, metric = tuner.task, tuner.settings, metric_of(tuner.task, tuner.settings)
-    tuner.warn_of_cuts()
-    tuned, outcomes, runs = [], [], []
+    task, settings, metric = tuner.task, tuner.settings, tuner.metric
+    tuned, tests, runs = [], [], []
     for seed in settings.all_seeds:
         try:
             tuned.append(tune(tuner, seed, kept.fit))
         except DivergedError as error:
             raise DivergedError(f"{source['model']} with seed {seed}: {error}") from None
-        outcomes.append(tuner.outcomes(tuned[-1].fit.predictions, "test"))
-        runs.append(task.scores(outcomes[-1]))
-        log.info("Seed     %d: test %s %s", seed, metric, rounded(runs[-1][metric]))
-        if problem := task.complaint(outcomes[-1]):
+        tests.append(tuner.statistics(tuned[-1].fit, "test"))
+        runs.append(task.scores(tests[-1]))
+        log.info("Seed     %d: test %s %s", seed, metric.name, rounded(runs[-1][metric.name]))
+        if problem := task.complaint(tests[-1]):
             log.warning("%s", problem)
 
     # Only a correlation can be undefined, when all answers are the same. It then counts as 0.
-    measured = Measured.of(
-        outcomes, lambda each: task.scores(each)[metric] or 0.0, task.splits["test"].shuffled_groups()
-    )
-    (low, high), (least, most) = interval(measured), _RANGES.get(metric, (0.0, 1.0))
+    measured = Measured.of(tests, lambda each: metric.compute(each) or 0.0, task.splits["test"].shuffled_groups())
+    (low, high), (least, most) = interval(measured), metric.bounds
     figures = {
         "mean": measured.mean,
         "interval": [max(low, least), min(high, most)],
         "scores": measured.scores.tolist(),
-        "means": {name: statistics.fmean(run[name] or 0.0 for run in runs) for name in task.metrics},
+        "means": {each.name: statistics.fmean(run[each.name] or 0.0 for run in runs) for each in task.metrics},
     }
     rates = {"learning_rates": [each.rate for each in tuned], "tuning": [each.tuning() for each in tuned]}
     return _Contender(source | rounded(figures) | rates, measured, [each.fit.predictions["test"] for each in tuned])
 
 
-def _against(model: Measured, first: Measured, metric: str, doubt: str | None) -> dict[str, Any]:
+def _against(model: Measured, first: Measured, metric: Metric, doubt: str | None) -> dict[str, Any]:
     difference, bounds = rounded(model.mean - first.mean), rounded(interval(model, first))
-    merits = [merit(metric, bound) for bound in bounds]
+    merits = [metric.merit(bound) for bound in bounds]
     verdict = "unclear" if doubt else "better" if min(merits) > 0 else "worse" if max(merits) < 0 else "unclear"
     return {"difference": difference, "difference_interval": bounds, "verdict": verdict}
 
@@ -138,7 +133,7 @@ def _answers(task: Task, contenders: list[_Contender], settings: CompareSettings
 
 
 def _make(store: Path) -> None:
-    """Before the work, which a folder that cannot be written would waste."""
+    """A folder that cannot be written must fail before the fine-tunes, and not after them."""
     try:
         store.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=store).close()

@@ -29,13 +29,13 @@ class Measured:
     left_out: Floats  # [seeds, folds]: the score without each fold of the examples
 
     @classmethod
-    def of(cls, outcomes: Sequence[NDArray[Any]], score: Callable[[NDArray[Any]], float], groups: Ints) -> "Measured":
-        """`outcomes` has each seed's. `groups` numbers the examples' independent groups from 0, in random order."""
+    def of(cls, statistics: Sequence[NDArray[Any]], score: Callable[[NDArray[Any]], float], groups: Ints) -> "Measured":
+        """`statistics` has each seed's. `groups` numbers the examples' independent groups from 0, in random order."""
         folds = groups % _MOST_FOLDS
         rests = [folds != fold for fold in range(folds.max() + 1)] if folds.any() else [...]
         return cls(
-            np.array([score(each) for each in outcomes]),
-            np.array([[score(each[rest]) for rest in rests] for each in outcomes]),
+            np.array([score(each) for each in statistics]),
+            np.array([[score(each[rest]) for rest in rests] for each in statistics]),
         )
 
     @property

@@ -1,4 +1,4 @@
-"""The answers of finished fine-tunes, named by the content of all that decided them. Nothing else is stored."""
+"""A cache of finished fine-tunes' predictions. A file's name is a hash of the model, the data and the settings."""
 
 import logging
 import zipfile
@@ -40,10 +40,8 @@ class Kept:
 
 
 def _name(tuner: FineTuner, rate: float, seed: int) -> str:
-    task, data = (
-        [tuner.task.name, tuner.task.describe()],
-        {name: each.fingerprint for name, each in tuner.task.splits.items()},
-    )
+    task = [tuner.task.name, tuner.task.description]
+    data = {name: each.fingerprint for name, each in tuner.task.splits.items()}
     training = [tuner.settings.model_dump(include=_DECIDING), tuner.precision, rate, seed] if tuner.steps else None
     return digest([*_SALT, tuner.start.fingerprint, task, data, training])
 

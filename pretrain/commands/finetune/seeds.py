@@ -14,7 +14,7 @@ from pretrain.tasks.fine_tuner import FineTuner, Fit
 from pretrain.tasks.kinds.table import open_task
 from pretrain.tasks.results import check_new, rounded, write_rows
 from pretrain.tasks.start import Start
-from pretrain.tasks.tuning import merit, metric_of, tune
+from pretrain.tasks.tuning import tune
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +26,8 @@ def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, An
     device = take_device(settings.device, group, share=settings.share_gpus)
     group.on_root(lambda: _check_outputs(settings))
     task = open_task(settings, group)
-    metric = metric_of(task, settings)
-    tuner = FineTuner(task, Start(source.location, settings, group, task.embeds_texts), settings, device, group)
-    tuner.warn_of_cuts()
+    metric = task.metric(settings.metric)
+    tuner = FineTuner(task, Start(source.location, settings, group, task.head.embeds_texts), settings, device, group)
     if tuner.steps:
         rates = " or ".join(
             f"{rate:g}" for rate in settings.learning_rates or [settings.learning_rate or tuner.default_rate]
@@ -46,23 +45,22 @@ def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, An
             {"learning_rate": tuned.rate, "seed": seed} | ({"tuning": tuned.tuning()} if tuned.tried else {})
         )
         if len(settings.all_seeds) > 1:
-            log.info("Seed     %d: test %s %s", seed, metric, rounded(own[metric]))
-        worth = merit(metric, own["dev"][metric]) if "dev" in own else 0.0
-        if kept is None or worth > kept[0]:
-            kept = worth, number, tuned.fit
+            log.info("Seed     %d: test %s %s", seed, metric.name, rounded(own[metric.name]))
+        merit = metric.merit(own["dev"][metric.name]) if "dev" in own else 0.0
+        if kept is None or merit > kept[0]:
+            kept = merit, number, tuned.fit
         del tuned
     assert kept is not None
     _, best, fit = kept
-    group.on_root(lambda: _write(tuner, fit, settings, f"{metric} {rounded(scores[best][metric])}"))
+    group.on_root(lambda: _write(tuner, fit, settings, f"{metric.name} {rounded(scores[best][metric.name])}"))
 
     result: dict[str, Any] = source.describe() | rounded(_over_seeds(statistics.fmean, scores))
-    result |= {"task": task.name, "metric": metric}
+    result |= {"task": task.name, "metric": metric.name}
     if len(scores) > 1:
-        result["std"] = {
-            name: rounded(_over_seeds(statistics.stdev, [own[name] for own in scores])) for name in task.metrics
-        }
+        deviations = _over_seeds(statistics.stdev, scores)
+        result["std"] = {each.name: rounded(deviations[each.name]) for each in task.metrics}
         result["seeds"] = [choice | rounded(own) for choice, own in zip(choices, scores, strict=True)]
-    result |= task.describe() | {"max_seq_length": tuner.start.max_length}
+    result |= task.description | {"max_seq_length": tuner.start.max_length}
     for name, data in tuner.data.items():
         result |= {f"{name}_examples": len(task.splits[name]), f"{name}_truncated": data.texts.truncated}
     return result | {"steps": tuner.steps} | choices[best]
@@ -76,11 +74,11 @@ def _check_outputs(settings: FinetuneSettings) -> None:
 
 
 def _scores(tuner: FineTuner, fit: Fit) -> dict[str, Any]:
-    task, outcomes = tuner.task, tuner.outcomes(fit.predictions, "test")
-    if problem := task.complaint(outcomes):
+    task, test = tuner.task, tuner.statistics(fit, "test")
+    if problem := task.complaint(test):
         log.warning("%s", problem)
-    dev = {"dev": task.scores(tuner.outcomes(fit.predictions, "dev"))} if "dev" in fit.predictions else {}
-    return {**task.scores(outcomes), **task.breakdown(outcomes), **dev}
+    dev = {"dev": task.scores(tuner.statistics(fit, "dev"))} if "dev" in fit.predictions else {}
+    return {**task.scores(test), **task.breakdown(test), **dev}
 
 
 def _over_seeds(combine: Callable[[Sequence[float]], float], values: list[Any]) -> Any:
@@ -94,6 +92,6 @@ def _write(tuner: FineTuner, fit: Fit, settings: FinetuneSettings, score: str) -
     if folder := settings.output_dir:
         log.info("Saving the model, which scores %s", score)
         with output_folder.new_folder(folder) as scratch:
-            tuner.task.save(fit.model, tuner.start, scratch)
+            tuner.task.head.save(fit.model, tuner.start, scratch)
     if settings.predictions:
         write_rows(settings.predictions, tuner.task.answers(tuner.task.splits["test"], fit.predictions["test"]))

@@ -1,1 +1,1 @@
-"""The kinds of `Task`, one a file, with their heads and scores. `table.py` chooses among them."""
+"""The kinds of `Task`, one in each file. `table.py` chooses among them."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pretrain.data.arrays import Ints, draw
 from pretrain.tasks.encoding import Encoded
-from pretrain.tasks.kinds.heads import Embedder
+from pretrain.tasks.networks import Embedder
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.task import MicroBatch
 from pretrain.trainer.out_of_memory import on_all_ranks_or_none

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,22 +12,20 @@ from torch import Tensor
 
 from pretrain.data.arrays import Ints, Keys, below, draw, find, offsets_of
 from pretrain.errors import UserError
-from pretrain.model import Encoder
-from pretrain.model.io.huggingface import save_tokenizer, write_folder
-from pretrain.tasks.encoding import TextEncoder
-from pretrain.tasks.kinds.heads import Embedder
+from pretrain.tasks.heads import VectorHead
 from pretrain.tasks.kinds.joint_loss import joint_micro_batches
-from pretrain.tasks.pooling import write_pooling
+from pretrain.tasks.metrics import Statistics, mean_of_column
 from pretrain.tasks.read.examples import Examples
 from pretrain.tasks.read.queries import read_queries
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
-from pretrain.tasks.task import MicroBatch, Scores, Task, Tokenized
+from pretrain.tasks.task import MicroBatch, Task, Tokenized
 
 _SCALE = 20.0  # from cosines to logits, as in sentence-transformers
 _DEPTH = 100  # of the ranking that is kept
 _COSINES_AT_ONCE = 1 << 24
+_METRICS = ("ndcg_at_10", "mrr_at_10", "recall_at_1", "recall_at_10", "recall_at_100")
 
 
 @dataclass(frozen=True)
@@ -43,24 +40,21 @@ class _Texts(Tokenized):
 
 class Search(Task):
     name = "search"
-    metrics = ("ndcg_at_10", "mrr_at_10", "recall_at_1", "recall_at_10", "recall_at_100")
-    embeds_texts = True
+    head = VectorHead()
+    metrics = reported = tuple(mean_of_column(name, column) for column, name in enumerate(_METRICS))
 
     def __init__(self, settings: TaskSettings) -> None:
-        self.splits, self._layout = read_queries(settings)
+        self.splits, layout = read_queries(settings)
+        passages = len(self.splits["test"].passages)
+        self.description = {"test_passages": passages}
+        self.summary = f"search ({layout}), among {passages:,} passages in the test"
         if settings.epochs and settings.global_batch_size < 2:
             raise UserError("--task search learns from the other passages of a batch: raise --global-batch-size")
-
-    def describe(self) -> dict[str, Any]:
-        return {"test_passages": len(self.splits["test"].passages)}
-
-    def summary(self) -> str:
-        return f"search ({self._layout}), among {len(self.splits['test'].passages):,} passages in the test"
 
     def tokenize(self, examples: Examples, start: Start) -> _Texts:
         queries = [start.pooling.query_prompt + query for (query,) in examples.inputs]
         passages = [start.pooling.passage_prompt + passage for passage in examples.passages]
-        texts = TextEncoder(start.tokenizer, start.config, 1, start.max_length).encode([queries + passages])
+        texts = self.head.encode([[text] for text in queries + passages], start)
         judged = np.array(
             [
                 (row, len(queries) + number, grade > 0)
@@ -72,13 +66,10 @@ class Search(Task):
         offsets = offsets_of(np.bincount(negatives[:, 0], minlength=len(queries)))
         return _Texts(texts, pairs, len(pairs), len(queries), np.sort(_pair_keys(*pairs.T)), negatives[:, 1], offsets)
 
-    def new_model(self, encoder: Encoder, start: Start, seed: int) -> Embedder:
-        return Embedder(encoder, start.pooling.mode)
-
     def micro_batches(self, run: Runner, data: Tokenized, rows: Ints, key: int) -> list[MicroBatch]:
         """Each query chooses among the passages of the whole step, with one of each query's negatives if it has any.
 
-        A passage stands there once, however many queries it answers, and is never held against one of those.
+        A passage is a candidate once, however many queries it answers, and is never a negative for one of those.
         """
         assert isinstance(data, _Texts)
         queries, positives = data.targets[rows].T
@@ -95,10 +86,10 @@ class Search(Task):
 
         return joint_micro_batches(run, data.texts, np.concatenate([queries, passages]), loss, key)
 
-    def predict(self, run: Runner, data: Tokenized) -> NDArray[Any]:
+    def predict(self, run: Runner, data: Tokenized) -> Tensor:
         """[queries, 2, depth]: the numbers of the nearest passages, and their cosines."""
-        assert isinstance(data, _Texts) and isinstance(run.model, Embedder)
-        vectors = run.outputs(data.texts, (len(data.texts), run.model.width), lambda each: each)
+        assert isinstance(data, _Texts)
+        vectors = self.head.predict(run, data.texts)
         passages = vectors[data.queries :]
         depth = min(_DEPTH, len(passages))
 
@@ -108,9 +99,9 @@ class Search(Task):
 
         own = np.arange(run.group.rank, data.queries, run.group.size)
         parts = np.array_split(own, 1 + len(own) * len(passages) // _COSINES_AT_ONCE)
-        return run.gather(map(nearest, parts), (data.queries, 2 * depth)).view(-1, 2, depth).cpu().numpy()
+        return run.gather(map(nearest, parts), (data.queries, 2 * depth)).view(-1, 2, depth)
 
-    def outcomes(self, examples: Examples, predictions: NDArray[Any]) -> NDArray[Any]:
+    def statistics(self, examples: Examples, predictions: NDArray[Any]) -> Statistics:
         """[queries, metrics], as trec_eval defines them: a passage's gain is its relevance."""
         gains, ideal, relevant = np.zeros((len(examples), _DEPTH)), np.zeros((len(examples), 10)), []
         for row, (own, ranking) in enumerate(zip(map(dict, examples.targets), predictions[:, 0], strict=True)):
@@ -122,9 +113,6 @@ class Search(Task):
         recalls = [hits[:, :depth].sum(1) / relevant for depth in (1, 10, 100)]
         return np.stack([gains[:, :10] @ discounts / (ideal @ discounts), (hits[:, :10] / ranks).max(1), *recalls], 1)
 
-    def scores(self, outcomes: NDArray[Any]) -> Scores:
-        return dict(zip(self.metrics, outcomes.mean(0).tolist(), strict=True))
-
     def answers(self, examples: Examples, predictions: NDArray[Any]) -> Iterator[dict[str, Any]]:
         for (query,), own, (numbers, cosines) in zip(examples.inputs, examples.targets, predictions, strict=True):
             yield {
@@ -135,11 +123,6 @@ class Search(Task):
                 "ranking": numbers.astype(int).tolist(),
                 "scores": cosines.tolist(),
             }
-
-    def save(self, model: Embedder, start: Start, folder: Path) -> None:
-        write_folder(folder, start.config, model.stock_weights(), architectures=[start.config.stock_class("Model")])
-        save_tokenizer(start.tokenizer, start.config, folder, start.max_length)
-        write_pooling(folder, start.pooling, model.width, start.max_length)
 
 
 def _pair_keys(queries: Ints, passages: Ints) -> Keys:

@@ -1,7 +1,7 @@
 """The rows of a labelled table, and which of its columns hold the text and the label."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ _COLA = ("source", "label", "mark", "sentence")  # its files have no header
 _COLA_ROW = re.compile(r"[a-z][\w-]*\t[01]\t[*?]*\t[^\t]+")
 
 
-def holds_lists(path: Path, settings: TaskSettings) -> bool:
+def holds_lists(path: Path) -> bool:
     """Whether the file's format can have a list in a cell."""
     return format_suffix(path) in (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather")
 
@@ -45,7 +45,7 @@ def rows(path: Path, columns: Sequence[str], settings: TaskSettings) -> Iterator
             if _COLA_ROW.fullmatch(first := next(lines, "")):
                 yield from (dict(zip(_COLA, line.split("\t", 3), strict=False)) for line in chain([first], lines))
                 return
-    if settings.no_header and holds_lists(path, settings):
+    if settings.no_header and holds_lists(path):
         raise UserError(f"--no-header is for CSV, TSV and CoNLL files, and {path} names its columns")
     flags = "--text-column or --label-column"
     yield from read_table(path, columns, settings.encoding, flags, no_header=settings.no_header)
@@ -63,13 +63,18 @@ def names_in(head: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(chain.from_iterable(head)))
 
 
+def quoted(names: Iterable[str], most: int = 10) -> str:
+    """The first few, for a message."""
+    return ", ".join(repr(name[:40]) for name in islice(names, most))
+
+
 def unclear(path: Path, present: Sequence[str], question: str) -> UserError:
-    return UserError(f"{path} has the columns {', '.join(repr(name[:40]) for name in present[:20])}: {question}")
+    return UserError(f"{path} has the columns {quoted(present, 20)}: {question}")
 
 
 def refuse_if_headless(path: Path, head: Sequence[Row], settings: TaskSettings) -> None:
-    """For a table whose names are not the usual ones. A sentence, or a value of its own column, is no name."""
-    if settings.no_header or holds_lists(path, settings):
+    """For a table whose names are not the usual ones. A header has no sentences, and no values of its own columns."""
+    if settings.no_header or holds_lists(path):
         return
     names = names_in(head)
     if any(len(name.split()) > 4 or (name and any(column_key(row[name]) == name for row in head)) for name in names):

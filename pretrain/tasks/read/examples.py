@@ -12,7 +12,7 @@ from pretrain.data.arrays import Ints, digest, draw
 
 @dataclass(frozen=True)
 class Examples:
-    """Plain JSON values, so that their content can name a kept fine-tune."""
+    """Plain JSON values, so that they can be hashed for `compare`'s cache."""
 
     inputs: list[Sequence[str]]  # a text, a pair of texts, or a sentence's words
     targets: list[Any]  # a class, a score, labels, a tag for each word, or the relevant passages

@@ -4,8 +4,9 @@ import ast
 import json
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from pretrain.data import column_key
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.examples import Examples, Splits
-from pretrain.tasks.read.labelled_tables import SEPARATORS, label_key
+from pretrain.tasks.read.labelled_tables import SEPARATORS, label_key, spellings
 from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class LabelSets:
 
 def has_label_lists(path: Path, settings: TaskSettings) -> bool:
     names = [column_key(settings.label_column)] if settings.label_column else _NAMES
-    return columns.holds_lists(path, settings) and any(
+    return columns.holds_lists(path) and any(
         isinstance(row.get(name), list) for row in columns.first_rows(path, settings) for name in names
     )
 
@@ -52,8 +53,10 @@ def read_label_sets(settings: TaskSettings) -> LabelSets:
         if not any(each):
             raise UserError(f"no example in {files[name]} has a label under {', '.join(sources[:10])}")
 
-    known = _spellings(sets["train"])
-    unseen = {key: label for each in sets.values() for key, label in _spellings(each).items() if key not in known}
+    known = spellings(chain(*sets["train"]))
+    unseen = {
+        key: label for each in sets.values() for key, label in spellings(chain(*each)).items() if key not in known
+    }
     if len(known) > _MOST_LABELS:
         raise UserError(f"{files['train']} has {len(known):,} different labels, too many: see --label-column")
     if len(known) == 1:
@@ -61,8 +64,9 @@ def read_label_sets(settings: TaskSettings) -> LabelSets:
     if max(map(len, sets["train"])) == 1:
         log.warning("no example in %s has two labels: within a cell, put , ; or | between them", files["train"])
     if unseen:
-        some = ", ".join(repr(label[:40]) for label in [*unseen.values()][:10])
-        log.warning("%s lacks, and so the model will miss, these labels: %s", files["train"], some)
+        log.warning(
+            "%s lacks, and so the model will miss, these labels: %s", files["train"], columns.quoted(unseen.values())
+        )
     numbers = {key: number for number, key in enumerate(known | unseen)}
     splits = {
         name: Examples(read[name].inputs, [sorted({numbers[label_key(label)] for label in own}) for own in each])
@@ -89,7 +93,7 @@ def _columns(path: Path, settings: TaskSettings) -> tuple[tuple[str, ...], tuple
         raise columns.unclear(path, present, "say which one or two hold the text, with --text-column")
     for name in (name for name in rest if name not in texts):
         odd = [row.get(name) for row in head if _mark(row.get(name)) is None]
-        if len(odd) < len(head) / 10:  # a typing error must not cost a whole label
+        if len(odd) < len(head) / 10:  # otherwise a typing error would silently drop this label
             raise _not_a_mark(path, name, odd[0])
     return texts, tuple(marks)
 
@@ -156,11 +160,3 @@ def _unquoted(text: str) -> str:
         return str(json.loads(text) if text[0] == '"' else ast.literal_eval(text))
     except (ValueError, SyntaxError):
         return text[1:-1]
-
-
-def _spellings(sets: Iterable[list[str]]) -> dict[tuple[float, str], str]:
-    """Each label as it is first written, in order."""
-    first: dict[tuple[float, str], str] = {}
-    for label in dict.fromkeys(label for own in sets for label in own):
-        first.setdefault(label_key(label), label)
-    return {key: f"{key[0]:.0f}" if key[0].is_integer() else first[key] for key in sorted(first)}

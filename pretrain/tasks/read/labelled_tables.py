@@ -5,11 +5,12 @@ import math
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from pretrain.errors import UserError
-from pretrain.tasks.read.columns import cell, rows, text_and_label
+from pretrain.tasks.read.columns import cell, quoted, rows, text_and_label
 from pretrain.tasks.read.examples import Examples, Splits
 from pretrain.tasks.settings import TaskSettings
 
@@ -70,7 +71,7 @@ def _read(path: Path, columns: tuple[str, ...], label: str, settings: TaskSettin
 
 
 def _guess_task(column: str, labels: list[str]) -> str:
-    # A decimal comma or a stray word must lead to a score's refusal, not to hundreds of classes.
+    # A decimal comma or a stray word must be refused as a bad score, and not give hundreds of classes.
     numbers = [float(each) for label in labels if _NUMBER.fullmatch(each := label.replace(",", "."))]
     is_score = len(numbers) > len(labels) / 2 and (column == "score" or not all(map(float.is_integer, numbers)))
     return "score" if is_score else "classes"
@@ -92,8 +93,14 @@ def label_key(label: str) -> tuple[float, str]:
     )
 
 
+def spellings(labels: Iterable[str]) -> dict[tuple[float, str], str]:
+    """The different labels, sorted by their keys. Each is spelled as at its first use, but 1.0 becomes 1."""
+    first = {label_key(label): label for label in reversed(dict.fromkeys(labels))}
+    return {key: f"{key[0]:.0f}" if key[0].is_integer() else first[key] for key in sorted(first)}
+
+
 def _classes(path: Path, column: str, labels: list[str], was_asked: bool) -> list[str]:
-    names = {label_key(label): label for label in reversed(dict.fromkeys(labels))}
+    names = spellings(labels)
     if len(names) > _MOST_CLASSES or (len(names) > max(20, len(labels) / 2) and not was_asked):
         raise UserError(
             f"{path} has {len(names):,} different values of {column} in {len(labels):,} examples, too many for "
@@ -107,15 +114,15 @@ def _classes(path: Path, column: str, labels: list[str], was_asked: bool) -> lis
             "correct or empty that cell or, if it is a class, pass --task classes"
         )
     # A row of totals or a typing error would otherwise pass for a class.
-    if lone := [names[key][:40] for key, count in counts.items() if count == 1]:
-        log.warning("%s: classes with only one example: %s", path, ", ".join(map(repr, lone[:10])))
+    if lone := [names[key] for key, count in counts.items() if count == 1]:
+        log.warning("%s: classes with only one example: %s", path, quoted(lone))
     for name in names.values():
         if len(parts := re.split(f"[{SEPARATORS}]", name)) > 1 and (
             name.startswith("[") or all(label_key(part.strip()) in names for part in parts)
         ):
             log.warning("%s: %r is taken for one class; if it is several labels, pass --task labels", path, name[:40])
             break
-    return [f"{key[0]:.0f}" if key[0].is_integer() else names[key] for key in sorted(names)]
+    return list(names.values())
 
 
 def _numbers(path: Path, labels: list[str], classes: list[str]) -> list[int]:
@@ -123,7 +130,7 @@ def _numbers(path: Path, labels: list[str], classes: list[str]) -> list[int]:
     for label in dict.fromkeys(labels):
         if label_key(label) not in by_key:
             hint = "; GLUE's test splits hide their labels, so use the validation split" if label == "-1" else ""
-            known = ", ".join(repr(name[:40]) for name in classes[:10])
+            known = quoted(classes)
             raise UserError(f"{path} has the class {label[:40]!r}, which is not among those of --train ({known}){hint}")
         numbers[label] = by_key[label_key(label)]
     return [numbers[label] for label in labels]

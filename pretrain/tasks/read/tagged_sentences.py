@@ -19,7 +19,7 @@ _PREFIXED = re.compile(r"([BIMESLU])(?:[-_](.+))?", re.IGNORECASE)  # BIO, BIOES
 
 def looks_tagged(path: Path, settings: TaskSettings) -> bool:
     """Whether a file is one of words and their tags, and not a table of texts."""
-    if columns.holds_lists(path, settings):
+    if columns.holds_lists(path):
         head = columns.first_rows(path, settings)
         return _list_column(head, map(column_key, settings.text_column or WORD_COLUMNS)) is not None
     layout, rows = conll.read_layout(path, settings)
@@ -71,7 +71,7 @@ def read_tagged_sentences(settings: TaskSettings) -> tuple[Splits, bool]:
     splits, cleaned = {}, dict[str, str]()
     for name, sentences in read.items():
         path = settings.files[name]
-        unit = "row" if columns.holds_lists(path, settings) else "line"
+        unit = "row" if columns.holds_lists(path) else "line"
         for sentence in sentences:
             for tag, place in zip(sentence.tags, sentence.places, strict=True):
                 if tag not in cleaned:
@@ -91,7 +91,7 @@ def _has_prefixes(tags: Iterable[str]) -> bool:
 
 
 def _read(path: Path, settings: TaskSettings) -> list[Sentence]:
-    sentences = (_read_lists if columns.holds_lists(path, settings) else conll.read_conll)(path, settings)
+    sentences = (_read_lists if columns.holds_lists(path) else conll.read_conll)(path, settings)
     if not sentences:
         raise UserError(f"{path} has no examples")
     return sentences

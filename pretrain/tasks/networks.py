@@ -1,4 +1,4 @@
-"""An encoder of any family under a head that needs nothing but the `Encoder` interface."""
+"""The modules that tag words and embed texts. They need only the `Encoder` interface, so they serve every family."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pretrain.model import Encoder, Inputs, Ops
 from pretrain.model.encoder import WORD_HEAD
 
-_DROPOUTS = ("classifier_dropout", "hidden_dropout_prob", "dropout")  # a family's first is its head's
+_DROPOUTS = ("classifier_dropout", "hidden_dropout_prob", "dropout")  # the first that a config has is its head's
 _TAG_THROUGH_THE_WORD_HEAD = ("modernbert",)  # their stock taggers keep its transform
 
 
