@@ -95,11 +95,10 @@ def _cut(pieces: Iterable[Fragment], exact: bool, keep_empty: bool = False) -> I
     """Join pieces of any size, and cut them into fragments. Unless `exact`, each run of whitespace becomes a space."""
     held, begun = "", False
     for piece, ends in pieces:
-        text = raw = held + piece
-        if not exact:
-            text = " ".join(raw.split())
-            if begun and text and raw[0].isspace():
-                text = " " + text  # byte-level vocabularies put the space into the next word's token
+        raw = held + piece
+        text = raw if exact else " ".join(raw.split())
+        if not exact and begun and text and raw[0].isspace():
+            text = " " + text  # byte-level vocabularies put the space into the next word's token
         start = 0
         while len(text) - start > _FRAGMENT:
             stop = _fragment_end(text, start, exact)
