@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,11 @@ from pretrain.model.ops.reference import Ops
 
 
 class Classifier(nn.Module, ABC):
-    """Takes `encoder` over, and drops what only pretraining needs. One label stands for a score."""
+    """Takes `encoder` over, and drops what only pretraining needs. With one label it predicts a score."""
 
     out: nn.Linear
-    pools_by_mean = False  # otherwise a sequence's first token stands for it
+    stock_prefixes: Mapping[str, str]  # of the weights of each child other than the encoder
+    pools_by_mean = False  # otherwise it takes each sequence's first token
 
     def __init__(self, encoder: Encoder, labels: Sequence[str]) -> None:
         super().__init__()
@@ -27,10 +28,6 @@ class Classifier(nn.Module, ABC):
     def head(self, pooled: Tensor, ops: Ops) -> Tensor:
         """[sequences, width] -> [sequences, labels]"""
 
-    @abstractmethod
-    def stock_prefix(self, part: str) -> str:
-        """Of a child other than the encoder."""
-
     def forward(self, inputs: Inputs, ops: Ops) -> Tensor:
         """[sequences, labels]"""
         if not self.pools_by_mean:
@@ -40,7 +37,7 @@ class Classifier(nn.Module, ABC):
 
     def stock_name(self, name: str) -> str:
         part, rest = name.split(".", 1)
-        return self.config.stock_name(rest) if part == "encoder" else self.stock_prefix(part) + rest
+        return self.config.stock_name(rest) if part == "encoder" else self.stock_prefixes[part] + rest
 
     def _new_linear(self, outputs: int, generator: torch.Generator) -> nn.Linear:
         layer = nn.Linear(self.config.hidden_size, outputs)

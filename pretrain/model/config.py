@@ -1,4 +1,4 @@
-"""The shape of a model, in the words of `transformers`' config.json."""
+"""The shape of a model, with the field names of `transformers`' config.json."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -18,7 +18,7 @@ SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediat
 
 
 class ModelConfig(BaseModel):
-    """What every family has. A field with one allowed value marks the edge of a family's maths.
+    """What every family has. A field with one allowed value is an option that the family does not implement.
 
     To put a head of your own on an encoder and save it for `transformers`, `stock_class("ForTokenClassification")` is
     the class, `stock_name(name)` is that class's name for each weight of the encoder, and

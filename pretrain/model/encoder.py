@@ -46,7 +46,7 @@ class Encoder(nn.Module, ABC):
         """The published initialisation. Call it without autograd."""
 
     def transform(self, hidden: Tensor, ops: Ops) -> Tensor:
-        """From the encoder's output to what the decoder reads. Only the families on the fast path can say."""
+        """From the encoder's output to what the decoder reads. Only families on the fast path implement it."""
         raise TypeError(f"the head of a {self.config.title} model runs as a whole: use `logits`")
 
     def logits(self, hidden: Tensor, ops: Ops) -> Tensor:
@@ -70,7 +70,7 @@ class Encoder(nn.Module, ABC):
         raise TypeError(f"a {self.config.model_type} model has no next-sentence head")
 
     def freeze_sentence_head(self) -> None:
-        """Without the sentence task it has no gradient, and weight decay alone would wear it away."""
+        """Without the sentence task it has no gradient, and weight decay would shrink it to zero."""
 
     def freeze_unused(self) -> None:
         """The same for any other weight that masked words never reach."""
@@ -85,7 +85,7 @@ class Encoder(nn.Module, ABC):
         self._modules = {ATTACHED[:-1]: attached, **self._modules}
 
     def drop_head(self, head: str) -> None:
-        """It is no longer trained or saved, so that nobody takes its weights for ones that suit the body."""
+        """Stop training and saving a head, whose weights would no longer match the body's."""
         prefixes = tuple(prefix for prefix, each in self.heads.items() if each == head)
         for name, parameter in self.named_parameters():  # a tied weight has its name in the body
             if name.startswith(prefixes):
@@ -95,11 +95,11 @@ class Encoder(nn.Module, ABC):
             for name in [name for name in state if name.startswith(prefixes)]:
                 del state[name]
 
-        def excuse(_: nn.Module, keys: Any) -> None:
+        def allow_missing(_: nn.Module, keys: Any) -> None:
             keys.missing_keys[:] = [name for name in keys.missing_keys if not name.startswith(prefixes)]
 
         self.register_state_dict_post_hook(leave_out)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_post_hook(excuse)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(allow_missing)  # type: ignore[no-untyped-call]
 
     def set_rope_theta(self, global_theta: float | None, local_theta: float | None) -> None:
         """Change the rotary bases of a live model, on every rank. None keeps one as it is.
@@ -126,7 +126,7 @@ class Tree(nn.Module):
         return super().__getattr__(name)
 
 
-# Every weight is set afterwards, by an initialisation or from a file, so torch's own start would be wasted time.
+# Every weight is set afterwards, by an initialisation or from a file, so torch's own would be wasted time.
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
         if self.bias is not None:

@@ -98,7 +98,7 @@ class Inputs(Tokens):
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device) -> Self:
-        """`batch` must hold a sequence. All shapes are settled on the host, so the device is never waited for."""
+        """`batch` must hold a sequence. All shapes are computed on the host, so the device is never waited for."""
         read = np.union1d(batch.offsets[:-1], batch.targets)
         read_offsets = np.searchsorted(read, batch.offsets)
         arrays = [

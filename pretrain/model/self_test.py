@@ -1,4 +1,4 @@
-"""Kernels are compiled for whatever GPU is there, so each job first holds them against plain torch.
+"""Kernels are compiled for whatever GPU is there, so each job first compares them with plain torch.
 
 The test runs every variant that training and evaluation will, so that none is first compiled when it is too late to
 fall back: with and without dropout, and with the tiles for long and for short sequences.
@@ -48,9 +48,8 @@ def _results(model: Encoder, inputs: Inputs, ops: Ops) -> dict[str, Tensor]:
     device = inputs.input_ids.device
     model.train().zero_grad()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(
-            0
-        )
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(0)
         model.word_loss(model(inputs, ops), inputs, ops, 1.0).scaled.backward()
     with torch.no_grad():
         output = model.eval()(inputs, ops)
@@ -59,7 +58,7 @@ def _results(model: Encoder, inputs: Inputs, ops: Ops) -> dict[str, Tensor]:
 
 
 class _SameDropout(Ops):
-    """Plain torch in fp32, which drops the very elements that the kernels do."""
+    """Plain torch in fp32, which drops the same elements as the kernels."""
 
     def __init__(self, kernels_dtype: torch.dtype) -> None:
         super().__init__()

@@ -6,7 +6,7 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
-UNDO = ExitStack()  # closing it gives the library its own log back, until we need it again
+UNDO = ExitStack()  # closing it restores the library's logging settings
 
 
 @functools.cache

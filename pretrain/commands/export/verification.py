@@ -35,7 +35,7 @@ def check_stock(model: Encoder | Classifier, folder: Path) -> str:
     import transformers
 
     task = "SequenceClassification" if isinstance(model, Classifier) else "MaskedLM"
-    stock, absent = open_stock(f"AutoModelFor{task}", str(folder))
+    stock, absent, _ = open_stock(f"AutoModelFor{task}", str(folder))
     if absent:
         raise UserError(f"stock transformers misses {min(absent)} in the export, so nothing was exported")
 

@@ -1,4 +1,4 @@
-"""Which words stand near which, and what follows from those counts by linear algebra."""
+"""Co-occurrence counts of words, and the word vectors and linear predictors that are computed from them."""
 
 import math
 import warnings
@@ -29,7 +29,7 @@ class Cooccurrence:
         """[words, dimensions]: the principal components of the words' profiles, with a root mean square of 1 each.
 
         A profile has length 1, and an entry for each context: the root of that context's share among the word's, with
-        common contexts played down. Frequent words have more say in the components. An unseen word gets zeros.
+        common contexts weighted less. Frequent words weigh more in the components. An unseen word gets zeros.
         """
         words = len(self._frequencies)
         # The profiles are blocks side by side, each rows * roots * columns.T. Only the factors are ever made.

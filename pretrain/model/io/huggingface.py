@@ -128,7 +128,7 @@ def load_detection_head(model: Encoder, source: str) -> bool:
     """Copy in that of an ELECTRA discriminator, or of a model of ours. Returns whether `source` has one."""
     names = [name for name in model.state_dict() if name.startswith(detection_head.PREFIX)]
     if _is_electra(model.config):
-        stock, absent = open_stock(_DISCRIMINATOR, source)
+        stock, absent, _ = open_stock(_DISCRIMINATOR, source)
         found = {name: stock.get_parameter(name) for name in names if name not in absent}
     elif (path := Path(source, "model.safetensors")).is_file():
         with reading(source), safe_open(path, "pt") as file:
@@ -146,7 +146,7 @@ def read_stock_config(source: str) -> ModelConfig:
 
 def read_stock_weights(config: ModelConfig, source: str) -> StockWeights:
     """The weights of the pretraining model in `source`, whose configuration is `config`."""
-    stock, absent, unexpected = _open(config.stock_class(), source)
+    stock, absent, unexpected = open_stock(config.stock_class(), source)
     tensors = {name: tensor for name, tensor in stock.state_dict().items() if name not in absent}
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
@@ -183,10 +183,11 @@ def is_classifier(source: str) -> bool:
 
 
 def load_classifier(config: ModelConfig, source: str) -> Classifier:
-    stock, absent = open_stock(config.stock_class(_CLASSIFIER), source)
+    stock, absent, _ = open_stock(config.stock_class(_CLASSIFIER), source)
     model = new_classifier(build_model(config), [label for _, label in sorted(stock.config.id2label.items())])
     model.problem_type = stock.config.problem_type or model.problem_type
-    if missing := copy_weights(model, stock, absent, model.stock_name):
+    tensors = {name: tensor for name, tensor in stock.state_dict().items() if name not in absent}
+    if missing := _copy(model, tensors, model.stock_name):
         raise UserError(f"{source} lacks {len(missing)} of a classifier's weights, such as {min(absent)}")
     return model
 
@@ -197,11 +198,6 @@ def heads_of(model: Encoder, names: list[str]) -> list[str]:
     return list(dict.fromkeys(heads))
 
 
-def open_stock(class_name: str, source: str) -> tuple[Any, set[str]]:
-    """A model of stock `transformers`, and the names of the weights that `source` lacks."""
-    return _open(class_name, source)[:2]
-
-
 def run_stock(stock: Any, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The logits of a stock model, and the output of its body."""
     seen = []
@@ -209,9 +205,10 @@ def run_stock(stock: Any, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]
         return stock(**inputs).logits, seen[0]
 
 
-def _open(class_name: str, source: str) -> tuple[Any, set[str], set[str]]:
+def open_stock(class_name: str, source: str) -> tuple[Any, set[str], set[str]]:
+    """A model of stock `transformers`, and the names of the weights that `source` lacks and has in excess."""
     values = read_stock_values(source)
-    # The configuration is ours to pass, so that nothing in the file can name code or a kernel to download.
+    # We pass the configuration, so that nothing in the file can name code or a kernel to download.
     labels = {name: values[name] for name in ("id2label", "num_labels", "problem_type") if values.get(name)}
     entries = parse_config(values, source).stock_values() | labels
     with reading(source):
@@ -231,13 +228,8 @@ def _open(class_name: str, source: str) -> tuple[Any, set[str], set[str]]:
     return stock, set(report["missing_keys"]), set(report["unexpected_keys"])
 
 
-def copy_weights(model: torch.nn.Module, stock: Any, absent: set[str], rename: Callable[[str], str]) -> list[str]:
-    """Returns our names of the weights that are `absent`."""
-    return _copy(model, {name: tensor for name, tensor in stock.state_dict().items() if name not in absent}, rename)
-
-
 def _copy(model: torch.nn.Module, tensors: Mapping[str, Tensor], rename: Callable[[str], str]) -> list[str]:
-    """A table that has gained rows keeps its own there."""
+    """Returns our names of the weights that `tensors` lacks. A table that has gained rows keeps its values there."""
     missing = []
     for name, ours in model.state_dict().items():
         if (theirs := tensors.get(rename(name))) is None:

@@ -80,7 +80,7 @@ def write_onnx(model: Encoder | Classifier, path: Path, head: bool) -> None:
     encoder = model.encoder if isinstance(model, Classifier) else model
     mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])  # a module may skip the mask of a batch without padding
     with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # the tracer's doubts are settled by running the file afterwards
+        warnings.simplefilter("ignore")  # the tracer's warnings; the export is checked by running the file
         torch.onnx.export(
             (_Stock(encoder.stock, head) if isinstance(encoder, StockEncoder) else _Padded(model, head)).eval(),
             tuple(mask if name == "attention_mask" else torch.zeros_like(mask) for name in inputs),

@@ -1,6 +1,6 @@
 """What a sentence-transformers folder holds beside its encoder: pooling, normalisation, prompts and a length.
 
-`read_sentence_setup(source)` gives those in words. The files themselves travel in `ModelConfig.sentence_files`, which
+`read_sentence_setup(source)` parses those. The files themselves travel in `ModelConfig.sentence_files`, which
 `pretrained.open_config` fills on rank 0, and `write_sentence_files(folder, config.sentence_files)` puts them beside a
 saved encoder.
 """
@@ -41,10 +41,6 @@ class SentenceSetup:
     default_prompt: str  # the text that is put first when no prompt is named
     pools_prompt: bool  # whether a prompt's tokens count in the pooling
     max_length: int | None
-
-    @property
-    def normalize(self) -> bool:
-        return "Normalize" in self.modules
 
 
 def read_sentence_setup(source: str) -> SentenceSetup | None:

@@ -112,9 +112,8 @@ class Ops:
     ) -> Tensor:
         """`projected` holds queries, keys and values. With a `window` every token is a query, and sees that far."""
         q, k, v = (x.unflatten(1, (heads, -1)) for x in split_qkv(projected))
-        return (torch_attention.flash if self._flash else torch_attention.bucketed)(
-            q, k, v, layout, rate, window
-        ).flatten(1)
+        attention = torch_attention.flash if self._flash else torch_attention.bucketed
+        return attention(q, k, v, layout, rate, window).flatten(1)
 
     def word_loss(self, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: float | Tensor) -> Loss:
         """Cross-entropy over the vocabulary. Its gradients are made with it, so that full logits never exist."""

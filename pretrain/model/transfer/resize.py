@@ -17,11 +17,11 @@ _NOISE = 0.5
 def resized(tensors: Tensors, old: ModelConfig, model: Encoder, seed: int) -> Tensors:
     """`tensors` in the depth and the widths of `model`. Tables keep their number of rows."""
     new, generator = model.config, torch.Generator().manual_seed(seed + 1)
-    layers = _layers(old.num_hidden_layers, new.num_hidden_layers)
     result: dict[str, Tensor] = {}
     for name, own in model.named_parameters():
         stock_name, owner = new.stock_name(name), name.rpartition(".")[0]
-        theirs = tensors.get(_LAYER.sub(lambda depth: str(layers[int(depth[0])]), stock_name))
+        # A deeper model repeats the old stack of layers. No other order measured better.
+        theirs = tensors.get(_LAYER.sub(lambda depth: str(int(depth[0]) % old.num_hidden_layers), stock_name))
         if theirs is None:
             if _LAYER.search(name):  # ModernBERT's first layer has no norm before attention
                 result[stock_name] = own
@@ -38,11 +38,6 @@ def resized(tensors: Tensors, old: ModelConfig, model: Encoder, seed: int) -> Te
                 theirs = theirs / _copies(old.embedding_width, len(own))  # the decoder sums over the copies
         result[stock_name] = theirs
     return result
-
-
-def _layers(old: int, new: int) -> list[int]:
-    """For each new layer, the old one that it starts from. No other order measured better than stacking."""
-    return [depth % old for depth in range(new)]
 
 
 def _channels(old: int, new: int) -> Tensor:

@@ -58,8 +58,8 @@ def with_positions(tensors: Tensors, old: ModelConfig, model: Encoder) -> Tensor
 def _longer(table: Tensor, length: int) -> Tensor:
     """A trained table is mostly sinusoids: in its principal components, one rotation leads from each row to the next.
 
-    The new rows go on turning. Attention then finds a token's neighbours there as it does in the trained rows, and
-    does not confuse them with tokens a table's length away, as it would if the rows were repeated.
+    The new rows continue that rotation. Attention then finds a token's neighbours there as in the trained rows,
+    and does not confuse them with tokens a table's length away, as it would if the rows were repeated.
     """
     if length <= len(table):
         return table[:length]

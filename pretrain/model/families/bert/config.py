@@ -117,7 +117,7 @@ class ElectraConfig(BertConfig):
         return self.embedding_size
 
 
-_DISTILBERT_WORDS = {
+_DISTILBERT_FIELDS = {
     "hidden_size": "dim",
     "num_hidden_layers": "n_layers",
     "num_attention_heads": "n_heads",
@@ -131,7 +131,7 @@ _NOT_IN_DISTILBERT = ("type_vocab_size", "layer_norm_eps", "position_embedding_t
 
 
 class DistilBertConfig(BertConfig):
-    """It has no token types and no dropout after attention's output, and its config.json has words of its own."""
+    """It has no token types and no dropout after attention's output, and its config.json has other field names."""
 
     types: ClassVar = {"distilbert": ("DistilBERT", "DistilBert")}
 
@@ -143,8 +143,8 @@ class DistilBertConfig(BertConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _in_berts_words(cls, values: Any) -> Any:
-        renamed = {ours: values[theirs] for ours, theirs in _DISTILBERT_WORDS.items() if theirs in values}
+    def _with_berts_names(cls, values: Any) -> Any:
+        renamed = {ours: values[theirs] for ours, theirs in _DISTILBERT_FIELDS.items() if theirs in values}
         return {name: value for name, value in (renamed | values).items() if name not in _NOT_IN_DISTILBERT}
 
     @property
@@ -153,4 +153,4 @@ class DistilBertConfig(BertConfig):
 
     def stock_values(self) -> dict[str, Any]:
         values = super().stock_values().items()
-        return {_DISTILBERT_WORDS.get(name, name): value for name, value in values if name not in _NOT_IN_DISTILBERT}
+        return {_DISTILBERT_FIELDS.get(name, name): value for name, value in values if name not in _NOT_IN_DISTILBERT}

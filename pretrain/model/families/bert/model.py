@@ -46,7 +46,7 @@ class Layer(nn.Module):
 
 
 class Bert(Encoder):
-    """The others have no sentence head. RoBERTa shifts its positions, and ELECTRA may have narrower tables."""
+    """Only BERT itself has a sentence head. RoBERTa shifts its positions, and ELECTRA may have narrower tables."""
 
     config: BertConfig
 
@@ -137,6 +137,7 @@ class BertClassifier(Classifier):
         config = encoder.config
         self._dropout = config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout
         self._head = _HEADS.get(config.model_type, _ROBERTA_HEAD)
+        self.stock_prefixes = {"pooler": self._head.dense, "out": self._head.out}
         del encoder.cls
         if self.config.has_sentence_head:
             self.pooler = encoder.bert.pooler.dense
@@ -150,6 +151,3 @@ class BertClassifier(Classifier):
         if self._head.drops_input:
             pooled = ops.dropout(pooled, rate)
         return ops.linear(ops.dropout(self._head.activation(ops.linear(pooled, self.pooler)), rate), self.out).float()
-
-    def stock_prefix(self, part: str) -> str:
-        return {"pooler": self._head.dense, "out": self._head.out}[part]

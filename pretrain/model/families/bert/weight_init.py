@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pretrain.data import TrainingData
 from pretrain.model.families.bert.model import Bert
 from pretrain.model.families.family import HeadStart
-from pretrain.model.init.counted_words import CountedWords, offset_of, word_scale
+from pretrain.model.init.corpus_vectors import CorpusVectors, offset_of, word_scale
 from pretrain.model.init.weight_init import init_output_bias
 
 _CHANNELS = 32  # of the position table, which hold sinusoids
@@ -21,7 +21,7 @@ _GAIN = 1.3
 def init_neighbours(
     model: Bert, token_counts: NDArray[np.int64], most_channels: int = _CHANNELS, amplitude: float = _AMPLITUDE
 ) -> int:
-    """Give a freshly started model what it would spend its first thousands of steps finding.
+    """Make each head attend to a neighbouring token, which a new model takes thousands of steps to learn.
 
     The first channels hold sinusoidal position embeddings. A head's keys copy them, and its queries copy them rotated
     by the head's offset, so its score peaks that many tokens away. The output bias starts at the log frequencies.
@@ -55,11 +55,11 @@ def init_neighbours(
 
 @torch.no_grad()
 def init_from_corpus(model: Bert, data: TrainingData, sample_length: int, seed: int) -> None:
-    """Make a freshly started model one that already guesses a word from its neighbours, by counting alone.
+    """Set a new model's weights from co-occurrence counts, so that it predicts a word from its neighbours.
 
-    The word table gets vectors that are alike for words in like counts. The first layer's heads look at the
-    neighbours, and map each one's vector to that of the word to be expected beside it. The residual stream takes the
-    sum to the decoder, which is the word table again.
+    The word table gets vectors that are similar for words in similar contexts. The first layer's heads look at
+    the neighbours, and map each one's vector to that of the word to be expected beside it. The residual stream takes
+    the sum to the decoder, which is the word table again.
     """
     config, tables = model.config, model.bert.embeddings
     width = min(config.hidden_size, config.embedding_width)
@@ -69,11 +69,11 @@ def init_from_corpus(model: Bert, data: TrainingData, sample_length: int, seed: 
         tables.token_type_embeddings.weight.mul_(0.2 * scale / config.initializer_range)
     channels = init_neighbours(model, data.token_counts, _CHANNELS // 2, 1.6 * scale)
 
-    counted = CountedWords(data, sample_length, config.vocab_size, width - channels, seed)
-    tables.word_embeddings.weight[:, channels:width] += counted.table(scale)
+    vectors = CorpusVectors(data, sample_length, config.vocab_size, width - channels, seed)
+    tables.word_embeddings.weight[:, channels:width] += vectors.table(scale)
     attention = model.bert.encoder.layer[0].attention
     values, mixer = attention.self.value.weight[:, channels:width], attention.output.dense.weight[channels:width]
-    counted.add_guesses(values, mixer, config.num_attention_heads)
+    vectors.add_guesses(values, mixer, config.num_attention_heads)
     model.cls.predictions.transform.dense.weight.diagonal().add_(0.5)
 
 

@@ -38,7 +38,7 @@ class ModernBertConfig(ModelConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _in_the_older_words(cls, values: Any) -> Any:
+    def _with_two_thetas(cls, values: Any) -> Any:
         """`transformers` 5 writes `rope_parameters`. Both it and version 4 read the two thetas."""
         for kind, name in (("full_attention", "global_rope_theta"), ("sliding_attention", "local_rope_theta")):
             match values:
@@ -66,11 +66,8 @@ class ModernBertConfig(ModelConfig):
         return self.model_copy(update={f"{role}_token_id": id for role, id in ids.items()})
 
     def known_entries(self) -> set[str]:
-        return super().known_entries() | {
-            "rope_parameters",
-            "layer_norm_eps",
-            "position_embedding_type",
-        }  # as published
+        in_published_files = {"rope_parameters", "layer_norm_eps", "position_embedding_type"}
+        return super().known_entries() | in_published_files
 
     def with_rope_theta(self, global_theta: float | None, local_theta: float | None) -> Self:
         thetas = {"global_rope_theta": global_theta, "local_rope_theta": local_theta}

@@ -47,7 +47,7 @@ class Layer(nn.Module):
     def forward(
         self, x: Tensor, stream: Tensor, rows: Tensor | None, layout: Layout, rotation: Rotation, ops: Ops
     ) -> tuple[Tensor, Tensor]:
-        """x has yet to be added to the residual stream, which the next norm does in passing. Both are [tokens, width].
+        """x has yet to be added to the residual stream, which the next norm's kernel does. Both are [tokens, width].
 
         With `rows`, only those tokens are carried on after attention.
         """
@@ -116,12 +116,10 @@ class ModernBertClassifier(Classifier):
         super().__init__(encoder, labels)
         self._dropout = encoder.config.classifier_dropout
         self.pools_by_mean = encoder.config.classifier_pooling == "mean"
+        self.stock_prefixes = {"out": "classifier."}
         del encoder.head.bias
         self.out = self._new_linear(len(labels), generator)
 
     def head(self, pooled: Tensor, ops: Ops) -> Tensor:
         features = ops.dropout(self.encoder.transform(pooled, ops), self._dropout * self.training)
         return ops.linear(features, self.out).float()
-
-    def stock_prefix(self, part: str) -> str:
-        return "classifier."

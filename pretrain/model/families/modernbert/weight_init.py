@@ -1,10 +1,10 @@
-"""ModernBERT's counted start. It has no position table and no biases, so its heads are aimed by the rotary angles."""
+"""ModernBERT's initialisation from corpus statistics. With no position table, rotary angles aim its heads."""
 
 import torch
 
 from pretrain.data import TrainingData
 from pretrain.model.families.modernbert.model import ModernBert
-from pretrain.model.init.counted_words import CountedWords, offset_of, word_scale
+from pretrain.model.init.corpus_vectors import CorpusVectors, offset_of, word_scale
 from pretrain.model.init.weight_init import init_output_bias
 
 _CHANNELS = 8  # of the word table, which are the same for every word and so stand in for a bias
@@ -15,7 +15,7 @@ _LEAD = 3.0  # of that neighbour's attention logit over those of the tokens besi
 
 @torch.no_grad()
 def init_from_corpus(model: ModernBert, data: TrainingData, sample_length: int, seed: int) -> None:
-    """As BERT's: counted word vectors, heads that look at the neighbours, and a first layer that guesses from them.
+    """As BERT's: word vectors from co-occurrence, and attention heads that predict a word from its neighbours.
 
     A head's keys are a constant vector, and its queries are that vector turned by the head's offset. The rotary
     positions then make its score peak that many tokens away.
@@ -23,9 +23,9 @@ def init_from_corpus(model: ModernBert, data: TrainingData, sample_length: int, 
     config, table = model.config, model.model.embeddings.tok_embeddings.weight
     width, heads = config.hidden_size, config.num_attention_heads
     scale, channels, half = word_scale(width), min(_CHANNELS, width // 8 * 2), width // heads // 2
-    signs = (-1.0) ** torch.arange(channels)  # a norm would take their mean away
-    counted = CountedWords(data, sample_length, config.vocab_size, width - channels, seed)
-    table.mul_(0.1 * scale / config.initializer_range)[:, channels:] += counted.table(scale)
+    signs = (-1.0) ** torch.arange(channels)  # alternating, since a norm subtracts the mean
+    vectors = CorpusVectors(data, sample_length, config.vocab_size, width - channels, seed)
+    table.mul_(0.1 * scale / config.initializer_range)[:, channels:] += vectors.table(scale)
     table[:, :channels] = _AMPLITUDE * scale * signs
     reads_one = signs / (channels * _AMPLITUDE)
 
@@ -39,6 +39,6 @@ def init_from_corpus(model: ModernBert, data: TrainingData, sample_length: int, 
                 rows[head].zero_()[..., :channels] = gain * torch.stack([turn.cos(), turn.sin()])[..., None] * reads_one
 
     attention = model.model.layers[0].attn
-    counted.add_guesses(attention.Wqkv.weight[2 * width :, channels:], attention.Wo.weight[channels:], heads)
+    vectors.add_guesses(attention.Wqkv.weight[2 * width :, channels:], attention.Wo.weight[channels:], heads)
     model.head.dense.weight.diagonal().add_(0.5)
     init_output_bias(model, data.token_counts)

@@ -1,4 +1,4 @@
-"""The configuration of a stock model: its config.json as it came, and the figures that every family states."""
+"""The configuration of a stock model: its config.json unchanged, and the fields that every family has."""
 
 import copy
 import functools
@@ -37,7 +37,7 @@ _READ_IF_GIVEN = {
     *("attention_head_size", "rope_theta", "rope_scaling", "global_rope_theta", "local_rope_theta"),
     *("global_attn_every_n_layers", "position_embedding_type", "max_position_embeddings"),
 }
-_OTHER_WORDS = {"intermediate_size": ("hidden_dim", "d_inner"), "initializer_range": ("init_std",)}
+_OTHER_NAMES = {"intermediate_size": ("hidden_dim", "d_inner"), "initializer_range": ("init_std",)}
 
 
 class StockConfig(ModelConfig):
@@ -64,7 +64,7 @@ class StockConfig(ModelConfig):
             raise ValueError(first_line(error)) from None
         found = {name: value for name, value in stock.to_dict().items() if "dropout" in name}
         for name in cls.model_fields.keys() - {"vocab_size", "model_type"}:
-            options = (getattr(stock, each, None) for each in (name, *_OTHER_WORDS.get(name, ())))
+            options = (getattr(stock, each, None) for each in (name, *_OTHER_NAMES.get(name, ())))
             if (value := next((each for each in options if each is not None), None)) is not None:
                 found[name] = value
         usual = {"num_attention_heads": 1, "intermediate_size": 4 * stock.hidden_size, "max_position_embeddings": 512}
@@ -139,13 +139,13 @@ def _config_class(model_type: str) -> Any:
 
 
 @functools.cache
-def _foreign_words(model_type: str) -> set[str]:
+def _foreign_fields(model_type: str) -> set[str]:
     """Those of our fields that the stock class calls otherwise, computes or lacks."""
     return {*SHAPE, "initializer_range"} - set(_config_class(model_type)().to_dict())
 
 
 def _own_entries(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name not in _foreign_words(values["model_type"])}
+    return {name: value for name, value in values.items() if name not in _foreign_fields(values["model_type"])}
 
 
 def _stock_config(values: dict[str, Any]) -> Any:
@@ -154,7 +154,7 @@ def _stock_config(values: dict[str, Any]) -> Any:
 
 @functools.cache
 def _position_offset(values: str) -> int:
-    """RoBERTa's heirs reserve the first rows of their position table, up to that of the padding."""
+    """Models derived from RoBERTa reserve the first rows of their position table, up to that of the padding."""
     config = _stock_config(json.loads(values))
     try:
         with torch.device("meta"):

@@ -57,7 +57,7 @@ class StockEncoder(Encoder):
 
     @property
     def decoder(self) -> tuple[Tensor, Tensor]:
-        """A model without an output bias gets zeros that belong to nothing."""
+        """A model without an output bias gets zeros that are not a parameter."""
         layer, words = self.stock.get_output_embeddings(), self.config.vocab_size
         if getattr(layer, "out_features", words) != words:  # DeBERTa's newer head names its hidden layer
             layer = None
@@ -170,9 +170,6 @@ class StockClassifier(Classifier):
     def head(self, pooled: Tensor, ops: Ops) -> Tensor:
         raise TypeError("a stock classifier pools in its own way: call the whole model")
 
-    def stock_prefix(self, part: str) -> str:
-        raise TypeError("all of a stock classifier's weights are its encoder's")
-
 
 def _build(class_name: str, config: Any, generator: torch.Generator | None = None) -> Any:
     """Stock initialisation draws from torch's own generator, which is left as it was."""
@@ -226,7 +223,7 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 
 @contextmanager
 def _running(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """For a while, calls of `module` go to `forward`."""
+    """Within the block, calls of `module` go to `forward`."""
     module.forward = forward
     try:
         yield

@@ -1,4 +1,4 @@
-"""What the families' counted starts share: word vectors, and attention heads that guess a word from its neighbours."""
+"""For initialisation from corpus statistics: word vectors, and heads that predict a word from its neighbours."""
 
 import math
 
@@ -10,13 +10,13 @@ from pretrain.data import TrainingData
 from pretrain.model.init.cooccurrence import Cooccurrence
 
 _OFFSETS = (-1, 1, -2, 2)
-_WORD_SCALE = 0.1  # the root mean square of counted word vectors, at a width of 128
+_WORD_SCALE = 0.1  # the root mean square of the word vectors, at a width of 128
 _GUESS_GAIN = 6.0
 _MOST_TOKENS, _MOST_DIMENSIONS = 1 << 22, 256  # these bound the time that counting takes, whatever the corpus and model
 
 
 def offset_of(head: int) -> int:
-    """Where a head looks. Heads are counted on from layer to layer."""
+    """Where a head looks. Heads are numbered through all layers."""
     return _OFFSETS[head % len(_OFFSETS)]
 
 
@@ -25,8 +25,8 @@ def word_scale(width: int) -> float:
     return _WORD_SCALE * float((128 / max(128, width)) ** 0.5)
 
 
-class CountedWords:
-    """Vectors that are alike for words in like company, laid into `channels` of the residual stream."""
+class CorpusVectors:
+    """Vectors that are similar for words in similar contexts, projected into `channels` of the residual stream."""
 
     def __init__(self, data: TrainingData, sample_length: int, words: int, channels: int, seed: int) -> None:
         generator = torch.Generator().manual_seed(seed + 1)
