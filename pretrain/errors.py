@@ -7,3 +7,9 @@ class UserError(Exception):
 
 class DivergedError(UserError):
     """Training cannot go on: its numbers are no longer finite."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of the message. A line that ends in a colon is of no use without the next."""
+    lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+    return " ".join(lines[: 1 + lines[0].endswith(":")])

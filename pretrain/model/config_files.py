@@ -9,8 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from pretrain.errors import UserError
-from pretrain.model.stock_library import first_line
+from pretrain.errors import UserError, first_line
 
 _CONFIGS = ("config.json", "bert_config.json")  # the second is the name in Google's releases
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

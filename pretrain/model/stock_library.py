@@ -27,9 +27,3 @@ def transformers() -> Any:
 def submodule(name: str) -> Any:
     """The library replaces its own module as it loads, so a submodule is not always an attribute of it."""
     return importlib.import_module(f"{transformers().__name__}.{name}")
-
-
-def first_line(error: BaseException) -> str:
-    """Of the message. A line that ends in a colon is of no use without the next."""
-    lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
-    return " ".join(lines[: 1 + lines[0].endswith(":")])

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pretrain.data.read.folders import MANIFEST, Listing
-from pretrain.data.read.streams import first_line, read_json_object
-from pretrain.errors import UserError
+from pretrain.data.read.streams import read_json_object
+from pretrain.errors import UserError, first_line
 from pretrain.parallel import Group
 from pretrain.store.migrations.corpora import migrate_manifest
 from pretrain.units import counted

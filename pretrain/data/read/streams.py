@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from pretrain.errors import UserError
+from pretrain.errors import UserError, first_line
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -44,10 +44,6 @@ _SIGNATURES: dict[bytes | tuple[bytes, ...], str] = {
 def format_suffix(path: Path) -> str:
     """The suffix that tells the format: .csv for both a.csv and a.CSV.gz."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextmanager

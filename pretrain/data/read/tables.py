@@ -12,8 +12,8 @@ from typing import Any, TextIO
 
 from pretrain.data.read.delimited import HEAD_ROWS, LARGEST, NO_HEADER, Row, column_key, column_keys, delimited_rows
 from pretrain.data.read.formats import COLUMNAR, HEAD, JSON, TABLES, is_json, named_format
-from pretrain.data.read.streams import BLOCK, COMPRESSIONS, TOO_DEEP, first_line, open_bytes, open_text, what_it_is
-from pretrain.errors import UserError
+from pretrain.data.read.streams import BLOCK, COMPRESSIONS, TOO_DEEP, open_bytes, open_text, what_it_is
+from pretrain.errors import UserError, first_line
 
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")

@@ -22,11 +22,10 @@ from pretrain.data.cache import build_once, read_record
 from pretrain.data.checksums import Checked, StoredArrays, check_if_small, write_checksums
 from pretrain.data.corpus.storage import token_dtype
 from pretrain.data.read.find_files import File
-from pretrain.data.read.streams import first_line
 from pretrain.data.sampling.masking import Corrupt
 from pretrain.data.sampling.order import EvalSet, TrainingData
 from pretrain.data.tokenize.tokenizer import Tokenizer
-from pretrain.errors import UserError
+from pretrain.errors import UserError, first_line
 from pretrain.parallel import Group
 from pretrain.store.files import write_json
 

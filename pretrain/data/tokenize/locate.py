@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.data.arrays import file_digest
-from pretrain.data.read.streams import first_line, read_json_object
+from pretrain.data.read.streams import read_json_object
 from pretrain.data.tokenize.tokenizer import CONFIG
-from pretrain.errors import UserError
+from pretrain.errors import UserError, first_line
 
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model", "*.spm", CONFIG)  # the first that is there
 _CONFIGS = ("special_tokens_map.json", CONFIG)

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 import torch
 from pydantic import ConfigDict, model_validator
 
-from pretrain.errors import UserError
+from pretrain.errors import UserError, first_line
 from pretrain.model.config import MOST_LAYERS, SHAPE, ModelConfig, Rows
-from pretrain.model.stock_library import first_line, submodule, transformers
+from pretrain.model.stock_library import submodule, transformers
 
 PREFIX = "stock."  # of the names of its weights here
 

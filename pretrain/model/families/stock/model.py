@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pretrain.data.arrays import Ints
-from pretrain.errors import UserError
+from pretrain.errors import UserError, first_line
 from pretrain.model.classifier import Classifier
 from pretrain.model.encoder import WORD_HEAD, Encoder
 from pretrain.model.families.stock.config import PREFIX, StockConfig
 from pretrain.model.inputs import Inputs, Tokens, send
 from pretrain.model.ops.reference import Loss, Ops
-from pretrain.model.stock_library import first_line, submodule, transformers
+from pretrain.model.stock_library import submodule, transformers
 
 # What one more call of the module costs, in tokens. These are guesses: a GPU waits for its kernels to be launched.
 _CALL_COST = {"cpu": 96, "cuda": 4096}
