@@ -44,4 +44,4 @@ def dispatch(argv: list[str], group: "Group") -> int:
 
 
 class Help(Exception):
-    """Text that was asked for in place of the command's work."""
+    """Carries the text of --help or --version, which is printed instead of running the command."""

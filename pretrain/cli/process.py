@@ -49,7 +49,7 @@ def run(command: Callable[["Group"], int]) -> int:
         code = command(group)
     except (UserError, OSError) as error:
         signals.ignore()
-        if isinstance(error, RankLost):  # a launcher blames the first rank that it finds gone
+        if isinstance(error, RankLost):  # a launcher reports the first rank that exits as the cause, so wait
             abort(f"error: {_one_line(error)} ({here})", _CRASH, wait=2)
         if not group.all_fail_within(10):
             abort(f"error: {_one_line(error)} ({here})", _BAD_INPUT)

@@ -14,7 +14,7 @@ _AT_ONCE = 4096  # texts
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedTexts:
     ids: Ints  # [tokens]
     types: Ints  # [tokens]
     offsets: Ints  # [sequences + 1]
@@ -43,18 +43,18 @@ class Encoded:
         return Batch(*tokens, offsets_of(lengths), targets, marks[targets], none)
 
 
-def framed(tokenizer: Tokenizer, ids: Ints, lengths: Ints, marks: Ints, outputs: int) -> Encoded:
+def framed(tokenizer: Tokenizer, ids: Ints, lengths: Ints, marks: Ints, outputs: int) -> EncodedTexts:
     """Runs of tokens as sequences, each between [CLS] and [SEP]."""
     offsets = offsets_of(lengths + 2)
     inner = ranges(offsets[:-1] + 1, lengths)
     all_ids, all_marks = np.full(offsets[-1], tokenizer.sep_id), np.full(offsets[-1], -1)
     all_ids[offsets[:-1]], all_ids[inner], all_marks[inner] = tokenizer.cls_id, ids, marks
-    return Encoded(all_ids, np.zeros_like(all_ids), offsets, outputs, marks=all_marks)
+    return EncodedTexts(all_ids, np.zeros_like(all_ids), offsets, outputs, marks=all_marks)
 
 
 def encode_texts(
     tokenizer: Tokenizer, config: ModelConfig, columns: Sequence[Sequence[str]], max_length: int
-) -> Encoded:
+) -> EncodedTexts:
     """One column of texts, or the two columns of pairs."""
     places = [(part, kind * (config.segments > 1), id) for part, kind, id in tokenizer.template(len(columns))]
     # Runs of special tokens, which have no part, and the places of the texts: (part, type, ids).
@@ -72,7 +72,9 @@ def encode_texts(
             pieces += own
         ids.append(np.concatenate([piece for piece, _ in pieces]))
         types.append(np.repeat([kind for _, kind in pieces], [len(piece) for piece, _ in pieces]))
-    return Encoded(np.concatenate(ids), np.concatenate(types), offsets_of(np.array(lengths)), len(lengths), truncated)
+    return EncodedTexts(
+        np.concatenate(ids), np.concatenate(types), offsets_of(np.array(lengths)), len(lengths), truncated
+    )
 
 
 def _cut(lengths: list[int], room: int) -> list[int]:
@@ -83,7 +85,7 @@ def _cut(lengths: list[int], room: int) -> list[int]:
     return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
 
 
-def windows(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], room: int) -> Encoded:
+def windows(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], room: int) -> EncodedTexts:
     """Sequences in which each word's first piece is marked once, with the word's number.
 
     A sentence of over `room` pieces becomes windows that overlap by half, and a word is marked in the one whose middle

@@ -21,6 +21,7 @@ from pretrain.model.memory import tokens_that_fit
 from pretrain.optim.schedules import rate_for_width
 from pretrain.parallel import Group
 from pretrain.tasks.metrics import Statistics
+from pretrain.tasks.results import rounded
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
@@ -82,6 +83,15 @@ class FineTuner:
 
     def statistics(self, fit: Fit, split: str) -> Statistics:
         return self.task.statistics(self.task.splits[split], fit.predictions[split])
+
+    def test(self, fit: Fit, seed: int) -> Statistics:
+        """It also logs the seed's score, and warns if the model has learned nothing."""
+        test = self.statistics(fit, "test")
+        if len(self.settings.all_seeds) > 1:
+            log.info("Seed     %d: test %s %s", seed, self.metric.name, rounded(self.metric.compute(test)))
+        if problem := self.task.complaint(test):
+            log.warning("%s", problem)
+        return test
 
     def _runner(self, model: Any) -> Runner:
         ops, tokens = self._ops[self.precision], _TOKENS_ON_CPU

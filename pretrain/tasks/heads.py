@@ -19,7 +19,7 @@ from pretrain.errors import UserError
 from pretrain.model.classifier import Classifier
 from pretrain.model.families.table import new_classifier
 from pretrain.model.io.huggingface import save_stock, save_tokenizer, write_folder
-from pretrain.tasks.encoding import Encoded, encode_texts, marks_spaces, windows
+from pretrain.tasks.encoding import EncodedTexts, encode_texts, marks_spaces, windows
 from pretrain.tasks.networks import Embedder, Tagger
 from pretrain.tasks.pooling import write_pooling
 from pretrain.tasks.runner import Runner
@@ -33,7 +33,7 @@ class Head(ABC):
     rate_at_128 = 3e-4  # the default learning rate of a model of that width
     embeds_texts = False  # so that a sentence-transformers model's pooling, prompts and length apply
 
-    def encode(self, inputs: Sequence[Sequence[str]], start: Start) -> Encoded:
+    def encode(self, inputs: Sequence[Sequence[str]], start: Start) -> EncodedTexts:
         return encode_texts(start.tokenizer, start.config, list(zip(*inputs, strict=True)), start.max_length)
 
     def new_model(self, start: Start, seed: int) -> Any:
@@ -48,7 +48,7 @@ class Head(ABC):
         return F.cross_entropy(outputs, targets, reduction="sum")
 
     @abstractmethod
-    def predict(self, run: Runner, texts: Encoded) -> Tensor:
+    def predict(self, run: Runner, texts: EncodedTexts) -> Tensor:
         """Collective."""
 
     def save(self, model: Any, start: Start, folder: Path) -> None:
@@ -64,7 +64,7 @@ class Head(ABC):
 class ClassHead(Head):
     labels: Sequence[str]
 
-    def predict(self, run: Runner, texts: Encoded) -> Tensor:
+    def predict(self, run: Runner, texts: EncodedTexts) -> Tensor:
         """[examples, 2]: the likeliest class and its probability."""
         return run.outputs(texts, 2, lambda logits: torch.stack([logits.argmax(1), logits.softmax(1).amax(1)], 1))
 
@@ -80,7 +80,7 @@ class ScoreHead(Head):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.mse_loss(outputs[:, 0], ((targets - self.mean) / self.deviation).float(), reduction="sum")
 
-    def predict(self, run: Runner, texts: Encoded) -> Tensor:
+    def predict(self, run: Runner, texts: EncodedTexts) -> Tensor:
         """[examples, 1]. The scale is applied in fp32, since 16 bits cannot hold a price or tell two years apart."""
         return run.outputs(texts, 1, lambda each: each * self.deviation + self.mean)
 
@@ -103,7 +103,7 @@ class LabelsHead(Head):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(outputs, targets.float(), reduction="sum")
 
-    def predict(self, run: Runner, texts: Encoded) -> Tensor:
+    def predict(self, run: Runner, texts: EncodedTexts) -> Tensor:
         """[examples, labels]: probabilities."""
         return run.outputs(texts, len(self.labels), torch.sigmoid)
 
@@ -119,7 +119,7 @@ class TagHead(Head):
     labels: Sequence[str]
     rate_at_128 = 5e-4
 
-    def encode(self, inputs: Sequence[Sequence[str]], start: Start) -> Encoded:
+    def encode(self, inputs: Sequence[Sequence[str]], start: Start) -> EncodedTexts:
         if not len(texts := windows(start.tokenizer, inputs, start.max_length - 2)):
             raise UserError(f"the tokenizer of {start.location} drops every word, such as {inputs[0][0]!r}")
         return texts
@@ -127,7 +127,7 @@ class TagHead(Head):
     def new_model(self, start: Start, seed: int) -> Tagger:
         return Tagger(start.encoder(seed), len(self.labels), seed + 1)
 
-    def predict(self, run: Runner, texts: Encoded) -> Tensor:
+    def predict(self, run: Runner, texts: EncodedTexts) -> Tensor:
         """[words]. One that the tokenizer drops gets the first tag, which is O where there is one."""
         return run.outputs(texts, 1, lambda logits: logits.argmax(1, keepdim=True))[:, 0].int()
 
@@ -145,7 +145,7 @@ class VectorHead(Head):
     def new_model(self, start: Start, seed: int) -> Embedder:
         return Embedder(start.encoder(seed), start.pooling.mode)
 
-    def predict(self, run: Runner, texts: Encoded) -> Tensor:
+    def predict(self, run: Runner, texts: EncodedTexts) -> Tensor:
         """[texts, width]: vectors of length 1."""
         assert isinstance(run.model, Embedder)
         return run.outputs(texts, run.model.width, lambda each: each)

@@ -24,7 +24,7 @@ _TOKENS = {"cpu": 4096, "cuda": 65_536}  # in a batch
 class PairScores:
     """A model whose outputs are not finite gets NaN."""
 
-    accuracy: float  # the share of pairs whose good sentence is the likelier; a tie counts against the model
+    accuracy: float  # the share of pairs whose good sentence is the likelier; a tie counts as wrong
     by_file: dict[str, float]
     ties: int  # mostly pairs that the tokenizer cannot tell apart
     # Of the good and the bad sentences. That per word can be compared between tokenizers.

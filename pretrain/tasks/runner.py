@@ -14,7 +14,7 @@ from pretrain.errors import DivergedError
 from pretrain.model import Inputs, Ops
 from pretrain.model.inputs import send
 from pretrain.parallel import Group
-from pretrain.tasks.encoding import Encoded
+from pretrain.tasks.encoding import EncodedTexts
 from pretrain.trainer.out_of_memory import on_all_ranks_or_none
 from pretrain.trainer.precision import Precision, forward_context
 
@@ -29,14 +29,14 @@ class Runner:
     tokens: int  # in a micro-batch, unless `micro_batch_size` decides
     micro_batch_size: int | None = None
 
-    def __call__(self, texts: Encoded, rows: Ints) -> Tensor:
+    def __call__(self, texts: EncodedTexts, rows: Ints) -> Tensor:
         outputs: Tensor = self.model(Inputs.of(texts.batch(rows), self.device), self.ops)
         return outputs
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return send(array, self.device)
 
-    def split(self, texts: Encoded, rows: Ints) -> list[Ints]:
+    def split(self, texts: EncodedTexts, rows: Ints) -> list[Ints]:
         return texts.split(rows, self.micro_batch_size, self.tokens)
 
     def halve(self) -> bool:
@@ -60,7 +60,7 @@ class Runner:
         self.group.transport(self.device).all_reduce(table.view(-1))()
         return table
 
-    def outputs(self, texts: Encoded, width: int, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    def outputs(self, texts: EncodedTexts, width: int, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """Collective. [outputs, width]: all of the model's outputs for `texts`, each passed through `reduce`."""
 
         def part(rows: Ints) -> tuple[Ints, Tensor]:

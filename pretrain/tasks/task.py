@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pretrain.data.arrays import Ints
 from pretrain.errors import UserError
-from pretrain.tasks.encoding import Encoded
+from pretrain.tasks.encoding import EncodedTexts
 from pretrain.tasks.heads import Head
 from pretrain.tasks.metrics import Metric, Statistics
 from pretrain.tasks.read.examples import Examples, Splits
@@ -24,7 +24,7 @@ MicroBatch = Callable[[], Tensor]  # runs the forward pass, and returns this par
 
 @dataclass(frozen=True)
 class Tokenized:
-    texts: Encoded
+    texts: EncodedTexts
     targets: NDArray[Any]  # a row for each of the model's outputs
     rows: int  # that an epoch goes through
 

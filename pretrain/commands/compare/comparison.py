@@ -93,18 +93,14 @@ def _doubt(task: Task, settings: CompareSettings) -> str | None:
 
 
 def _contend(source: dict[str, Any], tuner: FineTuner, kept: Kept) -> _Contender:
-    task, settings, metric = tuner.task, tuner.settings, tuner.metric
-    tuned, tests, runs = [], [], []
-    for seed in settings.all_seeds:
+    task, metric = tuner.task, tuner.metric
+    tuned, tests = [], []
+    for seed in tuner.settings.all_seeds:
         try:
             tuned.append(tune(tuner, seed, kept.fit))
         except DivergedError as error:
             raise DivergedError(f"{source['model']} with seed {seed}: {error}") from None
-        tests.append(tuner.statistics(tuned[-1].fit, "test"))
-        runs.append(task.scores(tests[-1]))
-        log.info("Seed     %d: test %s %s", seed, metric.name, rounded(runs[-1][metric.name]))
-        if problem := task.complaint(tests[-1]):
-            log.warning("%s", problem)
+        tests.append(tuner.test(tuned[-1].fit, seed))
 
     # Only a correlation can be undefined, when all answers are the same. It then counts as 0.
     measured = Measured.of(tests, lambda each: metric.compute(each) or 0.0, task.splits["test"].shuffled_groups())
@@ -113,7 +109,7 @@ def _contend(source: dict[str, Any], tuner: FineTuner, kept: Kept) -> _Contender
         "mean": measured.mean,
         "interval": [max(low, least), min(high, most)],
         "scores": measured.scores.tolist(),
-        "means": {each.name: statistics.fmean(run[each.name] or 0.0 for run in runs) for each in task.metrics},
+        "means": {each.name: statistics.fmean(each.compute(test) or 0.0 for test in tests) for each in task.metrics},
     }
     rates = {"learning_rates": [each.rate for each in tuned], "tuning": [each.tuning() for each in tuned]}
     return _Contender(source | rounded(figures) | rates, measured, [each.fit.predictions["test"] for each in tuned])

@@ -1,4 +1,4 @@
-"""An export, loaded again by the library that it is meant for, must answer as our encoder does."""
+"""Loads an export in the library that it is meant for, and compares its outputs with our model's."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ from pretrain.model.classifier import Classifier
 from pretrain.model.io.huggingface import input_names, open_stock, run_stock
 from pretrain.model.io.onnx_export import output_names
 
-Runner = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]  # padded inputs -> outputs, both by name
+Forward = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]  # padded inputs -> outputs, both by name
 
 _TOLERANCE = 2e-4  # of an output's largest value
 _TEXT = "Dr. Müller's naïve CAFÉ sold 1,024 crêpes—twice (東京, Москва)!"
@@ -60,7 +60,7 @@ def check_onnx(model: Encoder | Classifier, path: Path, head: bool) -> str:
 
 
 @torch.no_grad()
-def _compare(model: Encoder | Classifier, run: Runner, library: str) -> str:
+def _compare(model: Encoder | Classifier, run: Forward, library: str) -> str:
     config, rng, worst = model.config, np.random.default_rng(0), 0.0
     for wanted in ([24] * 3 if config.sees_padding else [5, 24, 13], [150]):
         lengths = np.minimum(wanted, config.max_length)

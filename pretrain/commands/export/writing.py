@@ -1,4 +1,4 @@
-"""A saved model as a `transformers` folder or an ONNX file, which is tried out before it gets its name."""
+"""A saved model as a `transformers` folder or an ONNX file, which is verified before it is moved into place."""
 
 import importlib.util
 

@@ -1,6 +1,7 @@
 """Fine-tune one model with each seed, combine the scores, and save the best seed's model."""
 
 import logging
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,22 +37,17 @@ def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, An
         log.info("Plan     %s steps of %d (%g epochs), adam at %s, %s", *plan)
 
     # The model that is kept is the best on the dev examples, or else the first.
-    scores, choices = [], []
-    kept: tuple[float, int, Fit] | None = None
+    scores, choices, best, best_merit = [], [], 0, -math.inf
     for number, seed in enumerate(settings.all_seeds):
         tuned = tune(tuner, seed)
-        scores.append(own := _scores(tuner, tuned.fit))
-        choices.append(
-            {"learning_rate": tuned.rate, "seed": seed} | ({"tuning": tuned.tuning()} if tuned.tried else {})
-        )
-        if len(settings.all_seeds) > 1:
-            log.info("Seed     %d: test %s %s", seed, metric.name, rounded(own[metric.name]))
-        merit = metric.merit(own["dev"][metric.name]) if "dev" in own else 0.0
-        if kept is None or merit > kept[0]:
-            kept = merit, number, tuned.fit
-        del tuned
-    assert kept is not None
-    _, best, fit = kept
+        test = tuner.test(tuned.fit, seed)
+        dev = task.scores(tuner.statistics(tuned.fit, "dev")) if "dev" in task.splits else {}
+        scores.append(task.scores(test) | task.breakdown(test) | ({"dev": dev} if dev else {}))
+        tuning = {"tuning": tuned.tuning()} if tuned.tried else {}
+        choices.append({"learning_rate": tuned.rate, "seed": seed} | tuning)
+        if (merit := metric.merit(dev.get(metric.name))) > best_merit or number == 0:
+            best, best_merit, fit = number, merit, tuned.fit
+        del tuned  # frees its model before the next seed's is made
     group.on_root(lambda: _write(tuner, fit, settings, f"{metric.name} {rounded(scores[best][metric.name])}"))
 
     result: dict[str, Any] = source.describe() | rounded(_over_seeds(statistics.fmean, scores))
@@ -71,14 +67,6 @@ def _check_outputs(settings: FinetuneSettings) -> None:
         output_folder.check_free(settings.output_dir)
     if settings.predictions:
         check_new(settings.predictions, "--predictions", settings.output_dir)
-
-
-def _scores(tuner: FineTuner, fit: Fit) -> dict[str, Any]:
-    task, test = tuner.task, tuner.statistics(fit, "test")
-    if problem := task.complaint(test):
-        log.warning("%s", problem)
-    dev = {"dev": task.scores(tuner.statistics(fit, "dev"))} if "dev" in fit.predictions else {}
-    return {**task.scores(test), **task.breakdown(test), **dev}
 
 
 def _over_seeds(combine: Callable[[Sequence[float]], float], values: list[Any]) -> Any:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pretrain.data.arrays import Ints, draw
-from pretrain.tasks.encoding import Encoded
+from pretrain.tasks.encoding import EncodedTexts
 from pretrain.tasks.networks import Embedder
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.task import MicroBatch
@@ -22,7 +22,7 @@ from pretrain.trainer.precision import forward_context
 
 
 def joint_micro_batches(
-    run: Runner, texts: Encoded, rows: Ints, loss: Callable[[Tensor], Tensor], key: int
+    run: Runner, texts: EncodedTexts, rows: Ints, loss: Callable[[Tensor], Tensor], key: int
 ) -> list[MicroBatch]:
     """Collective. `loss` takes [rows, width]. `key` decides dropout, which must be the same in both passes."""
     assert isinstance(run.model, Embedder)
@@ -49,7 +49,8 @@ def joint_micro_batches(
 
     def micro_batch(places: Ints) -> Tensor:
         outputs = encoded[-1] if places is parts[-1] else encode(places)
-        pull = (outputs * gradient[run.tensor(places)]).sum()
-        return pull - pull.detach() + total.detach() * (len(places) / len(rows))  # its value is its share of the loss
+        surrogate = (outputs * gradient[run.tensor(places)]).sum()
+        # This has the surrogate's gradient, and the value of the micro-batch's share of the loss.
+        return surrogate - surrogate.detach() + total.detach() * (len(places) / len(rows))
 
     return [partial(micro_batch, places) for places in reversed(parts)]
