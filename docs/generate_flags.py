@@ -25,7 +25,7 @@ _INTRODUCTION = """\
 # Flags
 
 Each flag is also a key of a `--config` YAML file, which flags override, and a keyword [in Python](python.md).
-A switch that is on by default is listed in its `--no-` form. `python -m docs.generate_flags` writes this page.
+`python -m docs.generate_flags` writes this page.
 
 ## `train` and `check`"""
 
