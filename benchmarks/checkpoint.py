@@ -9,10 +9,10 @@ import psutil
 import torch
 
 from pretrain import Trainer
-from pretrain.config.settings import Settings
+from pretrain.config.request import Request
 from pretrain.model import build_model, named_config
 from pretrain.parallel import Group, connect
-from pretrain.run.checkpoints.async_save import CheckpointWriter
+from pretrain.run.checkpoints.writer import CheckpointWriter
 from pretrain.run.setup import build_job
 from pretrain.store.run_folder import RunFolder
 
@@ -34,8 +34,10 @@ def optimizer_memory(group: Group) -> None:
 def time_of_saving(group: Group, folder: Path) -> None:
     shape = folder / "config.json"
     shape.write_text(named_config("base").model_dump_json())
-    job = build_job(Settings(model=str(shape), global_batch_size=2, vocab_size=2000, precision="fp32"), group)
-    saver = CheckpointWriter(job.trainer, job.model, job.data.tokenizer, RunFolder(folder), keep_last=1)
+    job = build_job(
+        Request.of({"model": str(shape), "global_batch_size": 2, "vocab_size": 2000, "precision": "fp32"}), group
+    )
+    saver = CheckpointWriter(job.trainer, job.model, job.data.tokenizer, RunFolder(folder))
     state = [job.trainer.buffers.values, *job.trainer.optimizer_state.moments]
     copies = [torch.zeros_like(tensor, device="cpu") for tensor in state]
     times: dict[str, list[float]] = {}
@@ -53,7 +55,7 @@ def time_of_saving(group: Group, folder: Path) -> None:
     for _ in range(3):
         timed("3 steps", steps)
         timed("copying the state in memory", lambda: torch._foreach_copy_(copies, state))
-        timed("the call that saves", lambda: saver.save(job.state))
+        timed("the call that saves", lambda: saver.save(job.record()))
         timed("3 steps while it is written", steps)
         timed("the rest of the write", saver.wait)
     print(f"state: {sum(tensor.nbytes for tensor in state) / 2**20:.0f} MB, {torch.get_num_threads()} threads")

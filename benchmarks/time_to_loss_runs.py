@@ -18,11 +18,13 @@ import transformers
 from benchmarks.hf_trainer import HfTrainer, training_arguments
 from benchmarks.peer import padded_to_longest
 from benchmarks.time_to_loss_records import BASELINES, Run
-from pretrain.cli.flags import parse
+from pretrain.cli.flags import Usage, given_flags, parse
+from pretrain.config.request import Request
 from pretrain.config.settings import Settings
 from pretrain.data import Batch, TrainingData, load_data, prefetch
 from pretrain.model import named_config
 from pretrain.parallel import Group
+from pretrain.run.supervision.signals import Signals
 from pretrain.run.train import train
 
 _PLAIN = ["--objective", "mlm", "--dropout", "0", "--weight-init", "neighbours", "--learning-rate", "2e-3"]
@@ -39,7 +41,7 @@ def execute(run: Run, folder: Path, jobs: int) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     name = f"{run.model}-{Path(run.recipe).stem}-{run.steps}-{run.rate or 'own'}-{run.seed}{'-timing' * run.timing}"
     folder = folder / "runs" / name
-    data = load_data(_settings(run, _PLAIN, folder), Group())
+    data = load_data(parse(Settings, _flags(run, _PLAIN, folder)), Group())
     trainer = _train_baseline if run.recipe in BASELINES else _train_recipe
     if jobs == 1 and (run.recipe, run.model) not in _warm:  # a first use loads libraries and kernels
         _warm.add((run.recipe, run.model))
@@ -52,7 +54,7 @@ def execute(run: Run, folder: Path, jobs: int) -> dict[str, Any]:
     return {"rate": rate, "points": points, "step_seconds": step_seconds, "hardware": hardware}
 
 
-def _settings(run: Run, recipe: list[str], folder: Path) -> Settings:
+def _flags(run: Run, recipe: list[str], folder: Path) -> list[str]:
     flags = {
         "model": run.model,
         "document-break": "file",  # full rows, so that the baselines lose no time on padding
@@ -67,19 +69,19 @@ def _settings(run: Run, recipe: list[str], folder: Path) -> Settings:
         "output-dir": folder,
     }
     words = [f"--{name}={value}" for name, value in flags.items()]
-    return parse(Settings, [*recipe, *words, "--data", *run.data])
+    return [*recipe, *words, "--data", *run.data]
 
 
 def _train_recipe(run: Run, data: TrainingData, folder: Path) -> tuple[Saved, float, float]:
+    recipe = _PLAIN if run.recipe == "neighbours" else ["--config", run.recipe]
     started = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
-        train(_settings(run, _PLAIN if run.recipe == "neighbours" else ["--config", run.recipe], folder), Group())
+        train(Request.of(*given_flags(Settings, _flags(run, recipe, folder), Usage())), Group(), Signals())
     seconds = time.perf_counter() - started
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     shutil.rmtree(folder / "checkpoints")
     point = {"steps": run.steps, "tokens": sum(row["tokens"] for row in rows), "seconds": seconds}
-    rate = parse(Settings, ["--config", str(folder / "config.yaml")]).learning_rate
-    assert rate is not None
+    rate = Request.of({}, str(folder / "config.yaml")).setting("learning_rate")
     return [(folder / "model", point)], rate, float(np.mean([row["seconds"] for row in rows[len(rows) // 2 :]]))
 
 

@@ -105,6 +105,22 @@ def cli(*arguments):
     return dispatch([str(word) for word in arguments], Group())
 
 
+def request(*flags):
+    from pretrain.cli.flags import Usage, given_flags
+    from pretrain.config.request import Request
+    from pretrain.config.settings import Settings
+
+    return Request.of(*given_flags(Settings, [str(word) for word in flags], Usage()))
+
+
+def job_of(*flags):
+    """A new run that is ready to step."""
+    from pretrain.parallel import Group
+    from pretrain.run.setup import build_job
+
+    return build_job(request(*flags), Group())
+
+
 def metrics(run, name=None):
     """A run's rows, or one column of them."""
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

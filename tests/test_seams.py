@@ -1,11 +1,8 @@
-"""What each seam promises to whoever adds an objective, a family, a flag or a sink."""
+"""What each seam promises to whoever adds an objective, a family, a flag or an observer."""
 
-import ast
-import inspect
 import json
 import re
 import sys
-import textwrap
 from dataclasses import replace
 
 import pytest
@@ -13,9 +10,10 @@ import transformers
 
 from pretrain import objectives
 from pretrain.config.resume_rules import OnResume
-from pretrain.config.settings import Plan, Settings
+from pretrain.config.settings import Settings
 from pretrain.model.families import table
-from pretrain.run.loop import Loop
+from pretrain.run import train
+from pretrain.run.observers import Observer, Observers
 from tests.helpers import ROOT, SMALL_MODEL, cli, metrics, weights
 
 SWAP = """
@@ -103,17 +101,31 @@ def test_every_flag_says_what_a_resume_may_do_with_it(name):
     assert len([each for each in Settings.model_fields[name].metadata if isinstance(each, OnResume)]) == 1
 
 
-def test_a_plan_is_never_patched():
-    assert Plan.model_config["frozen"]
-    sources = "".join(
-        path.read_text() for name in ("run", "tools") for path in (ROOT / "pretrain" / name).rglob("*.py")
-    )
-    assert not re.search(r"(plan|settings)\.model_copy", sources)
+def test_an_observer_gets_each_row_once_and_its_state_back(small, tmp_path, monkeypatch):
+    class Steps(Observer):
+        name = "steps"
+
+        def __init__(self, stored):
+            self.seen = stored.get(self.name, {}).get("seen", [])
+
+        def observe(self, row):
+            self.seen.append(row["step"])
+
+        def state(self):
+            return {"seen": list(self.seen)}
+
+    def with_steps(stored):
+        (observers := Observers(stored)).add(Steps(stored))
+        return observers
+
+    monkeypatch.setattr(train, "Observers", with_steps)
+    for more in (["--stop-at-step=2"], []):
+        cli(*small, "--max-steps=5", "--output-dir", tmp_path, *more)
+    record = json.loads((tmp_path / "checkpoints" / "step-00000005" / "checkpoint.json").read_text())
+    assert record["observers"]["steps"] == {"seen": [1, 2, 3, 4, 5]}
 
 
-def test_one_short_function_shows_a_step():
-    source = textwrap.dedent(inspect.getsource(Loop._step))
-    calls = {
-        node.func.attr for node in ast.walk(ast.parse(source)) if isinstance(getattr(node, "func", 0), ast.Attribute)
-    }
-    assert len(source.splitlines()) < 40 and {"weigh", "step", "_evaluate_and_log"} <= calls
+def test_only_the_store_knows_of_earlier_releases():
+    files = [path for path in (ROOT / "pretrain").rglob("*.py") if "store" not in path.relative_to(ROOT).parts]
+    words = r"(?i)(first|second|earlier|older) release(?!s? of `)|\bversion [12]\b(?!\.)|version\W+ (==|<|!=) "
+    assert len(files) > 200 and not [path.name for path in files if re.search(words, path.read_text())]

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pretrain.cli import COMMANDS
-from pretrain.cli.call import Result, Row, call, from_keywords
-from pretrain.cli.flags import Usage, parse
+from pretrain.cli.call import Result, Row, call, given_keywords
+from pretrain.cli.flags import Usage, given_flags
+from pretrain.config.request import Request
 from pretrain.config.settings import Settings
 from pretrain.parallel import Group
 from pretrain.run.supervision.signals import INTERRUPTED, Signals
@@ -50,7 +51,7 @@ def train(**settings: Any) -> TrainResult:
 
     Ctrl-C saves the run, and then raises KeyboardInterrupt.
     """
-    given, signals = from_keywords(Settings, settings), Signals()
+    given, signals = Request.of(*given_keywords(Settings, settings)), Signals()
     with call() as group:
         _run(given, group, signals)
         received = max(group.gather(signals.received))
@@ -61,13 +62,13 @@ def train(**settings: Any) -> TrainResult:
 
 
 def main(argv: list[str], group: Group) -> int:
-    return _run(parse(Settings, argv, USAGE), group, Signals())
+    return _run(Request.of(*given_flags(Settings, argv, USAGE)), group, Signals())
 
 
-def _run(settings: Settings, group: Group, signals: Signals) -> int:
+def _run(request: Request, group: Group, signals: Signals) -> int:
     from pretrain.run.train import train
 
-    return train(settings, group, signals)
+    return train(request, group, signals)
 
 
 def _outcome(folder: RunFolder) -> dict[str, Any]:

@@ -52,13 +52,11 @@ class CorpusSettings(BaseModel):
     tokenizer_type: OfTokenizer[Literal["wordpiece", "bpe", "unigram", "characters"] | None] = None
     """The kind of tokenizer to train. Default: wordpiece, but bpe with --keep-whitespace and characters for FASTA."""
     vocab_size: OfTokenizer[int | None] = Field(default=None, ge=64, le=LARGEST_VOCABULARY)
-    """The size of the vocabulary to train. Default: one that suits the corpus, at most 30,522."""
+    """The most tokens in the vocabulary to train. Default: one that suits the corpus, at most 30,522."""
     cased: OfTokenizer[bool] = False
     """Keep capitals, for a trained WordPiece vocabulary or a bare vocab.txt. The other kinds always do."""
     cache_dir: Free[Path | None] = None
     """Where tokenized corpora are kept; every node must see it. Default: $PRETRAIN_CACHE_DIR or ~/.cache/pretrain."""
-    conventions: Fixed[int] = Field(default=2, ge=1, le=2)
-    """1 reads files and orders samples as the first release did. A stored run keeps the value that it began with."""
 
     @model_validator(mode="after")
     def _whitespace(self) -> Self:
@@ -95,7 +93,7 @@ class DataSettings(CorpusSettings):
     """Decides the first weights, the order of samples, their masks and dropout."""
 
     @property
-    def pairs(self) -> bool:
+    def sentence_pairs(self) -> bool:
         return self.objective.endswith(PAIRS)
 
     @model_validator(mode="after")

@@ -21,17 +21,22 @@ class ModelSettings(Section):
     """Start a --model of another depth or width from the weights of --init-from, at a new model's learning rate."""
     max_positions: Fixed[Annotated[int, Field(ge=8, le=65_536)] | None] = None
     """The longest sequence that the model will take. With --init-from, its position table is extended."""
+    new_tokenizer: Fixed[bool] = False
+    """Move --init-from to a tokenizer that is trained on the data, or given by --tokenizer."""
+    head_steps: Fixed[int] = Field(default=200, ge=0, le=10_000)
+    """Steps that fit the heads which --init-from lacks, with all else frozen, before the run begins."""
+    extend_vocab: Fixed[int] = Field(default=0, ge=0, le=100_000)
+    """With --init-from, add up to this many of the data's frequent words that the tokenizer splits."""
+    weight_init: Fixed[Literal["neighbours", "corpus", "bert"]] = "neighbours"
+    """How a new model starts: with heads that look at nearby tokens, from corpus statistics too, or as published."""
+    dropout: Tunable[Share | None] = None
+    """Default: the model's own, which is 0.1 for BERT's presets and 0 for ModernBERT's."""
+
+
+class RotarySettings(Section):
+    """Rotary positions"""
+
     global_rope_theta: Fixed[RopeTheta | None] = None
     """The rotary base of ModernBERT's global layers, which is raised for longer text. Default: the model's own."""
     local_rope_theta: Fixed[RopeTheta | None] = None
     """The same for its local layers."""
-    new_tokenizer: Fixed[bool] = False
-    """Move --init-from to a tokenizer that is trained on the data, or given by --tokenizer."""
-    head_steps: Fixed[Annotated[int, Field(ge=0, le=10_000)] | None] = None
-    """Steps that fit the heads which --init-from lacks, with all else frozen, before the run begins. Default: 200."""
-    extend_vocab: Fixed[int] = Field(default=0, ge=0, le=100_000)
-    """With --init-from, add up to this many of the data's frequent words that the tokenizer splits."""
-    weight_init: Fixed[Literal["neighbours", "corpus", "bert"]] = "neighbours"
-    """How a new model starts: with heads that look at nearby tokens, with counted word vectors too, or as published."""
-    dropout: Tunable[Share | None] = None
-    """Default: the model's own, which is 0.1 for BERT's presets and 0 for ModernBERT's."""

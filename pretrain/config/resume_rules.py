@@ -13,7 +13,7 @@ class OnResume(Enum):
     TOKENIZER = auto()  # the same, for the tokenizer's
     NOTED = auto()  # it may change, with a warning
     FREE = auto()
-    THIS_START = auto()  # it is not stored
+    THIS_START = auto()  # it is for one job, and is not stored
 
 
 Fixed = Annotated[T, OnResume.FIXED]

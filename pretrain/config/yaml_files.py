@@ -7,8 +7,8 @@ import yaml
 
 from pretrain.errors import UserError
 from pretrain.store.files import write_text
+from pretrain.store.migrations.runs import RUN_VERSION
 
-VERSION = 2
 _RECIPES = Path(__file__).parent / "recipes"
 _LARGEST = 16 << 20
 
@@ -17,8 +17,12 @@ def recipes() -> list[str]:
     return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
 
 
-def read_config(name: str, has_conventions: bool = True) -> dict[str, Any]:
-    """The values of a file or a recipe, under their field names. A file of version 1 keeps the first conventions."""
+def is_recipe(name: str) -> bool:
+    return name in recipes() and not Path(name).is_file()
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """The values of a file or a recipe, as text, under their field names."""
     path = Path(name).expanduser()
     if not path.is_file():
         if name not in recipes():
@@ -40,12 +44,10 @@ def read_config(name: str, has_conventions: bool = True) -> dict[str, Any]:
         raise UserError(f"{path} must hold lines of the form `name: value`")
 
     values = _settings(tree, path, nested="phases")
-    if (version := values.pop("format_version", None)) not in (None, *map(str, range(1, VERSION + 1))):
-        raise UserError(f"{path} has format_version {version}: it needs a newer release of pretrain")
-    place = path.resolve().parent
-    if version and path.resolve().name == "config.yaml" and (place / "status.json").exists() and "output_dir" in values:
-        values["output_dir"] = str(place)  # a run is its folder, wherever that has been moved or copied
-    return {"conventions": "1"} | values if version == "1" and has_conventions else values
+    is_of_a_run = path.resolve().name == "config.yaml" and path.resolve().with_name("status.json").exists()
+    if is_of_a_run and "format_version" in values and "output_dir" in values:
+        values["output_dir"] = str(path.resolve().parent)  # the folder may have been moved or copied
+    return values
 
 
 def _settings(tree: yaml.MappingNode, path: Path, nested: str = "") -> dict[str, Any]:
@@ -73,6 +75,4 @@ def _settings(tree: yaml.MappingNode, path: Path, nested: str = "") -> dict[str,
 
 
 def write_config(path: Path, values: dict[str, Any]) -> None:
-    if values.get("phases"):  # a length beside theirs would scale them, and any phase that is added
-        values = {name: value for name, value in values.items() if name != "max_steps"}
-    write_text(path, yaml.safe_dump({"format_version": VERSION, **values}, sort_keys=False, allow_unicode=True))
+    write_text(path, yaml.safe_dump({"format_version": RUN_VERSION, **values}, sort_keys=False, allow_unicode=True))

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from pretrain.data.checksums import StoredArrays, check_if_small, write_checksum
 from pretrain.data.corpus.checks import check_fit, check_pairs, check_whole_words
 from pretrain.data.corpus.opening import open_corpora
 from pretrain.data.corpus.storage import Corpus
+from pretrain.data.idle_settings import check_reading, check_sampling, check_tokenizer
 from pretrain.data.read.find_files import File, list_files, merged
 from pretrain.data.sampling import held_out_split, packing
 from pretrain.data.sampling.hdf5_shards import are_shards, open_shards, shard_training_data
@@ -24,7 +25,6 @@ from pretrain.data.sampling.order import EvalSet, TrainingData
 from pretrain.data.sampling.samples import TextSamples, special_tokens
 from pretrain.data.tokenize.choose import find_tokenizer
 from pretrain.data.tokenize.tokenizer import Tokenizer
-from pretrain.data.unused_settings import check_reading, check_sampling
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.store.files import write_json
@@ -32,19 +32,29 @@ from pretrain.store.files import write_json
 log = logging.getLogger(__name__)
 
 
-def load_data(settings: DataSettings, group: Group, leave_out: Sequence[Path] = ()) -> TrainingData:
-    """Collective. Tokenizes and indexes whatever the cache does not hold yet. `leave_out` names output folders."""
+def load_data(
+    settings: DataSettings,
+    group: Group,
+    leave_out: Sequence[Path] = (),
+    stated: Collection[str] = (),
+    is_resumed: bool = False,
+) -> TrainingData:
+    """Collective. Tokenizes and indexes whatever the cache does not hold yet.
+
+    `leave_out` names output folders, and `stated` the settings that are refused if they have no effect.
+    """
     listed = list_files(settings.data, group, leave_out)
     if settings.data_weights and not all(listed):
         raise UserError(f"{settings.data[listed.index([])]} is empty, so it cannot have a share of the samples")
     eval_files = list_files(settings.eval_data, group, leave_out) if settings.eval_data else []
     files, cache = merged(listed), cache_folder(settings.cache_dir, group)
-    group.on_root(lambda: check_reading(merged([files, *eval_files]), settings))
-    group.on_root(lambda: check_sampling(files, settings))
+    group.on_root(lambda: check_reading(merged([files, *eval_files]), settings, stated))
+    group.on_root(lambda: check_sampling(files, settings, stated))
     tokenizer = find_tokenizer(files, settings, cache, group)
+    check_tokenizer(files, tokenizer, settings, stated)
     eval_sets = {
         name: _eval_set(name, each, settings, tokenizer, cache, group)
-        for name, each in zip(_names(settings.eval_data), eval_files, strict=True)
+        for name, each in zip(short_names(settings.eval_data), eval_files, strict=True)
         if each
     }
     if are_shards(files):
@@ -56,10 +66,10 @@ def load_data(settings: DataSettings, group: Group, leave_out: Sequence[Path] = 
     corpora = [corpus for each in by_weight for corpus in each]
     if settings.data_weights and len(corpora) > len(listed):
         raise UserError("with --data-weights, give each prepared folder as a --data argument of its own")
-    check_fit("--data", corpora, tokenizer, strict=True)
+    check_fit("--data", corpora, tokenizer, strict=not is_resumed)
     if settings.whole_word_masking:
         group.on_root(lambda: check_whole_words(corpora, tokenizer))
-    if settings.pairs:
+    if settings.sentence_pairs:
         group.on_root(lambda: check_pairs(corpora, tokenizer))
     return training_data(corpora, eval_sets, settings, tokenizer, cache, group)
 
@@ -67,8 +77,8 @@ def load_data(settings: DataSettings, group: Group, leave_out: Sequence[Path] = 
 def load_eval_set(settings: DataSettings, group: Group) -> tuple[Tokenizer, EvalSet]:
     """Collective. All of `settings.data` as one evaluation set."""
     files, cache = merged(list_files(settings.data, group)), cache_folder(settings.cache_dir, group)
-    group.on_root(lambda: check_reading(files, settings))
-    group.on_root(lambda: check_sampling(files, settings))
+    group.on_root(lambda: check_reading(files, settings, settings.model_fields_set))
+    group.on_root(lambda: check_sampling(files, settings, settings.model_fields_set))
     tokenizer = find_tokenizer(files, settings, cache, group)
     return tokenizer, _eval_set("--data", files, settings, tokenizer, cache, group)
 
@@ -126,8 +136,7 @@ def _open_split(
     folder: Path, sides: list[str], corpora: Sequence[Corpus]
 ) -> tuple[dict[str, Any], Ints, dict[str, list[packing.Index]]]:
     record = read_record(folder / "split.json", packing.VERSION, "fingerprint", "documents", "left_out", "overlaps")
-    unrecorded = {"sizes": {"counts.bin": corpora[0].counts.nbytes}}  # by version 1
-    counts = StoredArrays(folder, unrecorded | record).read("counts.bin", "<i8")
+    counts = StoredArrays(folder, record).read("counts.bin", "<i8")
     indices = {side: [packing.Index(folder / f"{side}-{number}") for number in range(len(corpora))] for side in sides}
     check_if_small([index.arrays for side in sides for index in indices[side]])
     return record, counts, indices
@@ -205,7 +214,7 @@ def _index_folder(cache: Path, settings: DataSettings, content: object) -> Path:
     return cache / "indices" / digest([packing.VERSION, content, settings.max_seq_length, settings.objective])
 
 
-def _names(arguments: Sequence[str]) -> list[str]:
+def short_names(arguments: Sequence[str]) -> list[str]:
     """Short distinct names that can stand in a metric's name."""
     names: list[str] = []
     for argument in arguments:

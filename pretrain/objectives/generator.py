@@ -23,11 +23,11 @@ _POSITIONS = "bert.embeddings.position_embeddings.weight"
 
 
 def generator_config(model: Encoder, width: int | None) -> ElectraConfig:
-    """As deep as the model and, unless `width` says otherwise, a quarter as wide, in whole heads."""
+    """As deep as the model and, without a `width`, as wide."""
     config, (words, narrow) = model.config, model.word_table.shape
     if words != config.vocab_size:
         raise UserError(f"--objective rtd needs a plain table of words, which this {config.title} model lacks")
-    width = width or min(config.hidden_size, -(-config.hidden_size // (4 * _HEAD)) * _HEAD)
+    width = width or config.hidden_size
     return ElectraConfig(
         vocab_size=words,
         embedding_size=narrow,
@@ -44,11 +44,11 @@ def generator_config(model: Encoder, width: int | None) -> ElectraConfig:
 @torch.no_grad()
 def start_generator(generator: Bert, model: Encoder, setup: Setup) -> bool:
     """Sets the first weights. Returns whether they are those of the generator that was saved with `model`."""
-    plan, table = setup.plan, generator.word_table
+    start, table = setup.start, generator.word_table
     device, new = table.device, Bert(generator.config)
-    init_as_published(new, plan.seed + 1)
+    init_as_published(new, setup.sampling.seed + 1)
     new.word_table.copy_(model.word_table)
-    if plan.weight_init != "bert" or setup.origin:
+    if start.weight_init != "bert" or setup.origin:
         _init_around_word_table(new, setup)
     weights, is_kept = new.state_dict(), False
     if setup.origin and Path(setup.origin).is_dir():
@@ -59,11 +59,11 @@ def start_generator(generator: Bert, model: Encoder, setup: Setup) -> bool:
         if _POSITIONS in saved and saved[_POSITIONS].shape[1] == table.shape[1]:  # --max-positions repeats the rows
             saved[_POSITIONS] = saved[_POSITIONS][torch.arange(len(weights[_POSITIONS])) % len(saved[_POSITIONS])]
         shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (saved, weights)]
-        if is_kept := shapes[0] == shapes[1] and not (plan.new_tokenizer or plan.resize):
-            log.info("The generator of %s is continued too", plan.init_from)
+        if is_kept := shapes[0] == shapes[1] and not (start.new_tokenizer or start.resize):
+            log.info("The generator of %s is continued too", start.init_from)
             weights = saved
         elif saved:
-            log.info("The generator of %s has another shape or other words, so a new one starts", plan.init_from)
+            log.info("The generator of %s has another shape or other words, so a new one starts", start.init_from)
     generator.load_state_dict({name: tensor.to(device) for name, tensor in weights.items()})
     return is_kept
 
@@ -75,6 +75,6 @@ def _init_around_word_table(generator: Bert, setup: Setup) -> None:
     channels = init_neighbours(generator, setup.data.token_counts, amplitude=2 * scale)
     if config.embedding_width > config.hidden_size:  # all of a word's channels reach the layers, and not only the first
         rest = generator.bert.embeddings_project.weight[channels:, channels:]
-        rest.normal_(0, rest.shape[1] ** -0.5, generator=torch.Generator().manual_seed(setup.plan.seed + 2))
+        rest.normal_(0, rest.shape[1] ** -0.5, generator=torch.Generator().manual_seed(setup.sampling.seed + 2))
     # Keeps the standard deviation of the first logits at 1 or less.
     generator.cls.predictions.transform.LayerNorm.weight.mul_(min(1, 1 / (scale * config.embedding_width**0.5)))

@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from pretrain.config.settings import Plan
+from pretrain.config.data import DataSettings
+from pretrain.config.model import ModelSettings
+from pretrain.config.settings import ObjectiveSettings
 from pretrain.data import Batch, TrainingData
 from pretrain.data.sampling.masking import Drawn, mask
 from pretrain.data.sampling.padding import padded_for_graphs
@@ -39,7 +41,10 @@ class Weighted:
 class Setup:
     """What an objective may need to make modules of its own."""
 
-    plan: Plan  # of the first phase
+    settings: ObjectiveSettings
+    start: ModelSettings
+    sampling: DataSettings  # of the first phase
+    compile: bool
     data: TrainingData
     group: Group
     origin: str | None  # where the model's weights have just come from, with --init-from
@@ -51,7 +56,6 @@ class Objective(ABC):
     loss_names: ClassVar[tuple[str, ...]]
     takes_pairs: ClassVar[bool] = False
     heads: ClassVar[tuple[str, ...]] = (WORD_HEAD,)  # the model's per-token heads that it trains
-    flags: ClassVar[tuple[str, ...]] = ()  # those of `ObjectiveSettings` that only it reads
     legend: ClassVar[str] = "Masks in held-out text, filled in as [guess], or [guess ≠ truth] where wrong"
 
     def __init__(self, model: Encoder, ops: Ops, precision: Precision, pairs: bool = False) -> None:

@@ -41,17 +41,16 @@ class ReplacedTokens(Objective):
     # The health rules follow the generator's loss, since the model's task gets harder as the generator learns.
     loss_names = ("generator_loss", "rtd_loss")
     heads = (DETECTION_HEAD,)
-    flags = ("generator_width",)
     legend = "The generator's words in held-out text, as [word] or [word ≠ truth], and how sure the model is of a swap"
 
     def prepare(self, setup: Setup) -> list[Tensor]:
-        model, plan, data = self.model, setup.plan, setup.data
+        model, data = self.model, setup.data
         sources = [*data.sources, *(source for each in data.eval_sets.values() for source in each.sources)]
         if any(isinstance(source, ShardSamples) for source in sources):
             raise UserError("--objective rtd needs text or a prepared folder, and not HDF5 shards, which are masked")
-        config = generator_config(model, plan.generator_width)
+        config = generator_config(model, setup.settings.generator_width)
         self.generator = Bert(config).to(self.device)
-        self.generator_ops = choose_ops(config, self.device, self.ops.dtype, setup.group, compile=plan.compile)
+        self.generator_ops = choose_ops(config, self.device, self.ops.dtype, setup.group, compile=setup.compile)
         self.generator.activation_checkpointing = model.activation_checkpointing
         self.others.append((self.generator, self.generator_ops))
         model.drop_head(WORD_HEAD)
@@ -61,8 +60,8 @@ class ReplacedTokens(Objective):
             return []
 
         def start() -> tuple[bool, bool]:
-            self.head.start(model.config.initializer_range, plan.mask_rate, plan.seed)
-            has_head = setup.origin is not None and not plan.resize and load_detection_head(model, setup.origin)
+            self.head.start(model.config.initializer_range, setup.sampling.mask_rate, setup.sampling.seed)
+            has_head = setup.origin is not None and not setup.start.resize and load_detection_head(model, setup.origin)
             return start_generator(self.generator, model, setup), has_head
 
         has_generator, has_head = setup.group.on_root(start)

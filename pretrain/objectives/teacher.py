@@ -26,7 +26,6 @@ from pretrain.units import counted
 @dataclass(frozen=True)
 class Teacher:
     name: str
-    fingerprint: str
     model: Encoder  # frozen, and without dropout
     ops: Ops
     words: int  # of the tokenizer. Either model may have spare rows beyond them

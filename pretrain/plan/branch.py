@@ -1,98 +1,114 @@
-"""A branch: a new run that goes on from another's checkpoint, with whatever settings it is not given."""
+"""A branch: a new run that goes on from another's checkpoint. Its flags become phases after those of its parent."""
 
 import glob
 import logging
 import os
 
+from pretrain.config.phases import OF_A_PHASE, Values, only, overridden, without
 from pretrain.config.resume_rules import OnResume
-from pretrain.config.settings import LENGTHS, OF_A_PHASE, RAMP, SCHEDULE, Plan, Settings, overridden, settings_with
+from pretrain.config.settings import LENGTHS, RAMP, SCHEDULE, settings_with
 from pretrain.errors import UserError
-from pretrain.plan.timeline import DECAY, BatchRamp, Timeline, progress_through
+from pretrain.plan.batch_ramp import BatchRamp
+from pretrain.plan.phase import lay_out, mask_rate_at, phase_at, progress_through, under_one_schedule
+from pretrain.plan.plan import Branch
 
 log = logging.getLogger(__name__)
 
-_NOT_INHERITED = {"output_dir", "report_to", "branch_from"}
 _NO_RAMP = BatchRamp(initial=1, final=1, steps=0)
 
 
-def branch_settings(given: Settings, parent: Plan, step: int) -> Settings:
-    """What cannot change within a phase, such as the data, changes in a new one that begins at the branch."""
-    inherited = {
-        name: value for name, value in parent.stored().items() if name not in _NOT_INHERITED and value is not None
-    }
-    asked, timeline = given.model_dump(mode="json", exclude_unset=True), Timeline(parent)
-    if given.phases:
-        del inherited["max_steps"]
-        return Settings.model_validate(overridden(inherited, asked))
+class Fork:
+    """The parent's phases, as they stand at the step of the branch."""
 
-    last = timeline.phase(max(0, step - 1))
-    into = step - last.first_step
-    first = next(each for each in timeline.phases[last.index :: -1] if each.begins_schedule)
-    schedule = first.settings.model_dump(mode="json", include={name for name in SCHEDULE if "warmup" not in name})
-    in_force = last.settings.model_dump(mode="json") | schedule
-    total, has_one_schedule = given.max_steps or parent.max_steps, first.index == 0
-    by_phase = set(settings_with(OnResume.FIXED, OnResume.DATA)) & set(OF_A_PHASE)
-    if parent.phases:
-        by_phase = set(OF_A_PHASE) - set(settings_with(OnResume.FREE)) - set(SCHEDULE * has_one_schedule)
-    if any(
-        os.path.isabs(each) and not os.path.exists(each) and not glob.glob(each, recursive=True) for each in parent.data
-    ):
-        by_phase -= {"data"}  # it says where the parent's data has moved to, which the fingerprints then confirm
-    changed = {name: asked.pop(name) for name in by_phase & asked.keys()}
-    changed = {name: value for name, value in changed.items() if value != in_force[name]}
-    ramp = _NO_RAMP if changed.keys() & {"global_batch_size", *RAMP} else last.ramp.after(into)
-    share = _added_share(timeline, step, total, ramp if changed or parent.phases else None)
-    if (decay := _decay(given, first.settings, parent.max_steps, step, share, has_one_schedule)) is not None:
-        if has_one_schedule and changed.keys() & RAMP:
-            raise UserError("this branch begins a batch ramp of its own, so give its decay with --decay-proportion")
-        (asked if has_one_schedule else changed)["decay_proportion"] = decay
-    if changed or (parent.phases and asked.keys() & {*LENGTHS, *SCHEDULE}):
-        if given.epochs or given.max_tokens or given.budget_minutes:
+    def __init__(self, branch: Branch) -> None:
+        self._step, self._parent = branch.step, branch.settings
+        self._phases = lay_out(branch.settings)
+        self._last = phase_at(self._phases, max(0, branch.step - 1))
+        self._schedule, spanned = under_one_schedule(self._phases, max(0, branch.step - 1))
+        self._has_one_schedule = spanned[0].index == 0
+
+    def values(self, given: Values) -> Values:
+        """What a branch's flags ask of the whole run. A value that is fixed within a phase changes in a new one."""
+        if given.get("phases"):
+            return given
+        in_a_phase = self._settings_of_a_phase()
+        in_force = self._last.values | self._schedule.model_dump(exclude={"warmup_steps"})
+        changed = {name: value for name, value in only(given, *in_a_phase).items() if value != in_force[name]}
+        asked, has_phases = without(given, *in_a_phase), bool(self._parent["phases"])
+
+        is_new_batch = changed.keys() & {"global_batch_size", *RAMP}
+        ramp = _NO_RAMP if is_new_batch else self._last.ramp.after(self._step - self._last.first_step)
+        if (decay := self._decay(given, ramp if changed or has_phases else None)) is not None:
+            if self._has_one_schedule and changed.keys() & RAMP:
+                raise UserError("this branch begins a batch ramp of its own, so give its decay with --decay-proportion")
+            (asked if self._has_one_schedule else changed)["decay_proportion"] = decay
+        if not changed and not (has_phases and asked.keys() & {*LENGTHS, *SCHEDULE}):
+            return asked
+        added = overridden(self._carried_on(changed, ramp), changed | {"max_steps": self._added_steps(given)})
+        return without(asked, "max_steps") | {"phases": [*self._past_phases(asked), added]}
+
+    def _settings_of_a_phase(self) -> set[str]:
+        """Those whose change begins a new phase."""
+        names = set(OF_A_PHASE) & set(settings_with(OnResume.FIXED, OnResume.DATA))
+        if self._parent["phases"]:
+            names = set(OF_A_PHASE) - set(settings_with(OnResume.FREE)) - set(SCHEDULE * self._has_one_schedule)
+        # --data may only say where the parent's data has moved to, which the fingerprints then confirm.
+        return names - {"data"} if any(map(_is_missing, self._parent["data"])) else names
+
+    def _total(self, given: Values) -> int:
+        return int(given.get("max_steps") or self._phases[-1].end)
+
+    def _decay(self, given: Values, ramp: BatchRamp | None) -> float | None:
+        """wsd's share, so that the rate does not drop at once at the branch. `ramp` is that of an added phase."""
+        total, planned, was_wsd = self._total(given), self._phases[-1].end, self._schedule.lr_schedule == "wsd"
+        if "decay_proportion" in given:
+            return None
+        done, steps = progress_through(self._phases, self._step), max(1, total - self._step)
+        whole = done + ramp.progress(steps) if ramp else self._phases[0].ramp.progress(self._step + steps)
+        share = (whole - done) / whole  # of the run, as a schedule counts it, that follows the branch
+        if given.get("lr_schedule") == "wsd":
+            if given.keys() & LENGTHS[1:]:
+                raise UserError("a decay spans the steps that the branch adds: give --max-steps, or --decay-proportion")
+            if total > self._step and (total != planned or not was_wsd):
+                return share if self._has_one_schedule else 1.0  # a later schedule begins anew at the branch
+        elif was_wsd and self._has_one_schedule and self._step < total < planned and "lr_schedule" not in given:
+            return min(share, self._schedule.decay_proportion)
+        return None
+
+    def _added_steps(self, given: Values) -> int:
+        if given.keys() & LENGTHS[1:]:
             raise UserError("this branch adds a phase, so give the length of the whole run with --max-steps")
-        if total <= step:
-            raise UserError(f"--max-steps {total} counts from the start of the run, and the branch is at step {step}")
-        if not given.max_steps and last.end < total:
-            log.warning(
-                "the branch leaves out its parent's phases after phase %d, but keeps their steps", last.index + 1
+        if (total := self._total(given)) <= self._step:
+            raise UserError(
+                f"--max-steps {total} counts from the start of the run, and the branch is at step {self._step}"
             )
-        past = [*(parent.phases[: last.index + 1] or [{}])]
-        own = {name: value for name, value in past[-1].items() if name not in (*SCHEDULE, *RAMP, "final_mask_rate")}
-        own = {name: value for name, value in own.items() if name != "data_weights" or "data" not in changed}
-        if "final_mask_rate" in last.stated and "mask_rate" not in changed:  # the ramp goes on from where it is
-            own |= {"mask_rate": timeline.mask_rate(max(0, step - 1)), "final_mask_rate": last.settings.final_mask_rate}
+        if "max_steps" not in given and self._last.end < total:
+            number = self._last.index + 1
+            log.warning("the branch leaves out its parent's phases after phase %d, but keeps their steps", number)
+        return total - self._step
+
+    def _past_phases(self, asked: Values) -> list[Values]:
+        """Up to the branch. A change to the run's only schedule must reach the first phase's own values too."""
+        past = list(self._parent["phases"][: self._last.index + 1] or [{}])
+        past[-1] = past[-1] | {"max_steps": self._step - self._last.first_step}
+        past[0] = overridden(past[0], only(asked, *SCHEDULE))
+        return past
+
+    def _carried_on(self, changed: Values, ramp: BatchRamp) -> Values:
+        """The values with which an added phase continues the one that it cuts short."""
+        last = self._last
+        own = without(only(last.values, *last.stated), *SCHEDULE, *RAMP, "final_mask_rate")
+        if "data" in changed:
+            own = without(own, "data_weights")
+        if "final_mask_rate" in last.stated and "mask_rate" not in changed:
+            rate = mask_rate_at(self._phases, max(0, self._step - 1))
+            own |= {"mask_rate": rate, "final_mask_rate": last.mixing.final_mask_rate}
         if ramp.steps:
             own |= {"initial_batch_size": ramp.initial, "batch_ramp_steps": ramp.steps}
-        past[-1] = past[-1] | {"max_steps": into}
-        past[0] = overridden(past[0], {name: asked[name] for name in SCHEDULE if name in asked})
         if changed.keys() & SCHEDULE:
-            own |= schedule
-        asked["phases"] = [*past, overridden(own, changed | {"max_steps": total - step})]
-        asked.pop("max_steps", None)
-    if asked.get("phases") or parent.phases:
-        del inherited["max_steps"]
-    return Settings.model_validate(overridden(inherited, asked))
+            own |= self._schedule.model_dump(exclude={"warmup_steps"})
+        return own
 
 
-def _added_share(timeline: Timeline, step: int, total: int, ramp: BatchRamp | None) -> float:
-    """The part of the whole run that follows `step`, as a schedule counts it. `ramp` is that of an added phase."""
-    done = progress_through(timeline.phases, step)
-    steps = max(1, total - step)
-    whole = done + ramp.progress(steps) if ramp else timeline.phases[0].ramp.progress(step + steps)
-    return (whole - done) / whole
-
-
-def _decay(
-    given: Settings, in_force: Settings, planned: int, step: int, share: float, has_one_schedule: bool
-) -> float | None:
-    """wsd's share, so that the rate does not fall off a cliff at the branch. A later schedule is begun anew there."""
-    total, was_wsd = given.max_steps or planned, in_force.lr_schedule == "wsd"
-    if "decay_proportion" in given.model_fields_set:
-        return None
-    if given.lr_schedule == "wsd":
-        if given.epochs or given.max_tokens or given.budget_minutes:
-            raise UserError("a decay spans the steps that the branch adds: give --max-steps, or --decay-proportion")
-        if total > step and (total != planned or not was_wsd):
-            return share if has_one_schedule else 1.0
-    elif was_wsd and has_one_schedule and step < total < planned and "lr_schedule" not in given.model_fields_set:
-        return min(share, DECAY if in_force.decay_proportion is None else in_force.decay_proportion)
-    return None
+def _is_missing(argument: str) -> bool:
+    return os.path.isabs(argument) and not os.path.exists(argument) and not glob.glob(argument, recursive=True)

@@ -2,27 +2,32 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pretrain.config.data import PAIRS, DataSettings
+from pretrain.config.data import DataSettings
+from pretrain.config.request import Request
 from pretrain.config.settings import Settings, flag
 from pretrain.data import EvalSet, Tokenizer, TrainingData, load_data
 from pretrain.data.arrays import digest
 from pretrain.data.cache import build_once, cache_folder
-from pretrain.data.load import _names
+from pretrain.data.idle_settings import READING
+from pretrain.data.load import short_names
+from pretrain.data.read.documents import READERS
 from pretrain.data.read.folders import is_corpus
 from pretrain.data.sampling.mixture import Mixture
 from pretrain.data.sampling.samples import Samples
 from pretrain.parallel import Group
-from pretrain.plan.timeline import Timeline
+from pretrain.plan.plan import Plan
+from pretrain.plan.resume import StoredRun
+from pretrain.plan.resume_checks import is_read_otherwise
+from pretrain.store.migrations.cached_text import cached_corpora
 
 log = logging.getLogger(__name__)
 
 _SHAPE = {"max_seq_length", "objective", "short_sequence_share"}  # these decide how any text becomes samples
-_READING = ("text_column", "encoding", "document_break", "data_format")
 _LEAST_UNITS = 1 << 20  # that weights are rounded to
 
 
@@ -44,7 +49,7 @@ class Blend:
 
 
 @dataclass(frozen=True)
-class _Source:
+class _Reading:
     """Some --data arguments that were first read together, and are therefore drawn from together."""
 
     arguments: tuple[str, ...]
@@ -53,61 +58,74 @@ class _Source:
 
 
 def load_phases(
-    phases: Sequence[Settings], objectives: Sequence[str], tokenizer: Mapping[str, Any], group: Group
-) -> tuple[TrainingData, list[Blend]]:
-    """Collective. The first phase's data, with the evaluation sets of the whole run, and every phase's blend.
+    phases: Sequence[Settings], tokenizer: Mapping[str, Any], request: Request, stored: StoredRun | None, group: Group
+) -> tuple[TrainingData, list[Blend], int]:
+    """Collective. The first phase's data with the run's evaluation sets, every phase's blend, and their `READERS`.
 
     `tokenizer` holds the settings that give the model's tokenizer. Only the first phase's text can go into a new one.
     """
-    loaded: dict[str, TrainingData] = {}
+    arguments, loaded = phases[0].data, dict[str, TrainingData]()
+    cached = _cached_corpora(phases[0], stored, group) if stored else ()
 
-    def load(reading: dict[str, Any]) -> TrainingData:
+    def load(reading: dict[str, Any], stated: Collection[str] = ()) -> TrainingData:
         if (key := repr(sorted(reading.items()))) not in loaded:
-            loaded[key] = load_data(DataSettings.model_construct(**reading), group, leave_out=[phases[0].output_dir])
+            in_cache: dict[str, Any] = {"data": cached} if cached and reading["data"] == arguments else {}
+            settings = DataSettings.model_construct(**reading | in_cache)
+            loaded[key] = load_data(settings, group, [phases[0].output_dir], stated, is_resumed=bool(stored))
         return loaded[key]
 
-    readings = [
-        each.model_dump(include=set(DataSettings.model_fields)) | {"objective": objective}
-        for each, objective in zip(phases, objectives, strict=True)
-    ]
-    first, arguments = readings[0] | dict(tokenizer), phases[0].data
+    readings = [each.model_dump(include=set(DataSettings.model_fields)) for each in phases]
+    first = readings[0] | dict(tokenizer)
     first |= {"data_weights": (1.0,) * len(arguments)} if phases[0].data_temperature else {}
-    data = load(first)
-    known = [_Source(arguments, first, slice(None))]
+    # With other data in a later phase, a setting that the first has no use for may be meant for that one.
+    data = load(first, () if stored or any(each.data != arguments for each in phases) else request.handwritten)
+    known = [_Reading(arguments, first, slice(None))]
     if (
         len(arguments) > 1
         and (first["data_weights"] or all(map(is_corpus, map(Path, arguments))))
         and len(arguments) == len(data.sources)
     ):
-        known = [_Source((each,), first, slice(number, number + 1)) for number, each in enumerate(arguments)]
+        known = [_Reading((each,), first, slice(number, number + 1)) for number, each in enumerate(arguments)]
 
     blends = []
     for phase, reading in zip(phases, readings, strict=True):
         if phase is not phases[0]:
-            reading |= {"tokenizer": _saved(data.tokenizer, phase, group), "vocab_size": None, "data_weights": ()}
+            name = tokenizer.get("tokenizer") or _saved(data.tokenizer, phase, group)
+            reading |= {"tokenizer": name, "vocab_size": None, "data_weights": ()}
         chosen = _sources_of(phase, reading, known)
-        for name in _READING:
+        for name in READING:
             if all(reading[name] != each for each in (first[name], *(source.reading[name] for source in chosen))):
                 log.warning("%s %s has no effect on data that an earlier phase has read", flag(name), reading[name])
         shape = {name: reading[name] for name in _SHAPE}
         corpora = [load(source.reading | shape).sources[source.part] for source in chosen]
-        blends.append(_blend(phase, chosen, corpora, reading["objective"].endswith(PAIRS)))
+        blends.append(_blend(phase, chosen, corpora))
 
-    if len(known) > 1 and not phases[0].eval_data and phases[0].conventions > 1:
+    if len(known) > 1 and not phases[0].eval_data:
         shape = {name: first[name] for name in (*_SHAPE, "mask_rate", "eval_mask_rate", "whole_word_masking")}
         held_out = [load(source.reading | shape).eval_sets["held-out"].sources[source.part] for source in known]
-        names = _names(["held-out", *((*source.arguments, "built-in")[0] for source in known)])[1:]
+        names = short_names(["held-out", *((*source.arguments, "built-in")[0] for source in known)])[1:]
         sets = {name: EvalSet(each) for name, each in zip(names, held_out, strict=True) if any(map(len, each))}
         data = replace(data, eval_sets=data.eval_sets | sets)
-    return data, blends
+    return data, blends, stored.plan.identity.readers if stored and cached else READERS
 
 
-def mixtures(timeline: Timeline, blends: Sequence[Blend], data: TrainingData) -> list[TrainingData | Mixture]:
+def _cached_corpora(first: Settings, stored: StoredRun, group: Group) -> tuple[str, ...]:
+    """Collective. What stands in for a run's raw files where today's readers may make other documents of them."""
+    cache, now = cache_folder(first.cache_dir, group), first.model_dump(mode="json")
+    found = group.on_root(
+        lambda: cached_corpora(stored.checkpoint.record, cache) if is_read_otherwise(stored, now) else []
+    )
+    if found:
+        log.info("The run goes on with its text as the cache has it, in %s", ", ".join(found))
+    return tuple(found)
+
+
+def mixtures(plan: Plan, blends: Sequence[Blend], data: TrainingData) -> list[TrainingData | Mixture]:
     """The order of each phase's samples."""
     streams: dict[str, int] = {}
     consumed: Counter[str] = Counter()
     found: list[Mixture] = []
-    for phase, blend in zip(timeline.phases, blends, strict=True):
+    for phase, blend in zip(plan.phases, blends, strict=True):
         if not found or blend.fingerprint != blends[phase.index - 1].fingerprint:
             if found:
                 taken = found[-1].taken(phase.first_sample - found[-1].first)
@@ -116,11 +134,10 @@ def mixtures(timeline: Timeline, blends: Sequence[Blend], data: TrainingData) ->
             places = [consumed[name] for name in blend.names]
             mixture = Mixture(blend.sources, blend.shares, numbers, places, phase.first_sample, data.seed)
         found.append(mixture)
-    # The first release shuffled several sources as one, which leaves no place to take up.
-    return [data if timeline.plan.conventions == 1 and each.first == 0 else each for each in found]
+    return [data if each.first == 0 and not plan.first.mixing.interleave_sources else each for each in found]
 
 
-def _sources_of(phase: Settings, reading: dict[str, Any], known: list[_Source]) -> list[_Source]:
+def _sources_of(phase: Settings, reading: dict[str, Any], known: list[_Reading]) -> list[_Reading]:
     """Adds the arguments that are new to `known`."""
     is_weighted, left, chosen = bool(phase.data_weights or phase.data_temperature), list(phase.data), []
     for source in known:
@@ -135,15 +152,18 @@ def _sources_of(phase: Settings, reading: dict[str, Any], known: list[_Source]) 
                 "give the first phase data_weights, or prepare each by itself",
                 argument,
             )
-        known.append(_Source((argument,), reading | {"data": (argument,)}, slice(None)))
+        known.append(_Reading((argument,), reading | {"data": (argument,)}, slice(None)))
         chosen.append(known[-1])
     return chosen
 
 
-def _blend(phase: Settings, chosen: Sequence[_Source], corpora: Sequence[Sequence[Samples]], pairs: bool) -> Blend:
+def _blend(phase: Settings, chosen: Sequence[_Reading], corpora: Sequence[Sequence[Samples]]) -> Blend:
     sources = [corpus for each in corpora for corpus in each]
     prints = [source.fingerprint for source in sources]
-    names = [f"{each} {prints[:n].count(each)} {phase.max_seq_length} {pairs}" for n, each in enumerate(prints)]
+    names = [
+        f"{each} {prints[:n].count(each)} {phase.max_seq_length} {phase.sentence_pairs}"
+        for n, each in enumerate(prints)
+    ]
     sizes = [sum(map(len, each)) for each in corpora]
     if phase.data_temperature:
         weights = [(size / max(sizes)) ** (1 / phase.data_temperature) for size in sizes]

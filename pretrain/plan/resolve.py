@@ -1,147 +1,289 @@
-"""The plan: settings that were left open, settled from the model and the data."""
+"""From a request to a plan. Every value that the user has left open is chosen in this file.
+
+A value comes from the first of these that has it: a flag, the --config file, the stored run that is resumed, and
+`_defaults`. What is still None then follows from the model and the data, in `resolve`.
+"""
 
 import math
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
-from pretrain.config.settings import RAMP, SCHEDULE, Plan, Settings, overridden
+import torch
+
+from pretrain.config.data import PAIRS
+from pretrain.config.duration import Duration
+from pretrain.config.phases import Values, overridden, phases_of, updated, without
+from pretrain.config.request import Request
+from pretrain.config.resume_rules import OnResume
+from pretrain.config.settings import RAMP, SCHEDULE, Settings, settings_with
+from pretrain.data import TrainingData
+from pretrain.data.arrays import digest
+from pretrain.data.read.folders import is_corpus
+from pretrain.data.tokenize.extend import Pieces, extend_tokenizer
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig
+from pretrain.model.io import pretrained
+from pretrain.objectives import objective_named
 from pretrain.optim.schedules import rate_for_width
-from pretrain.plan.timeline import BatchRamp, Timeline
-from pretrain.run.state import RunState
+from pretrain.parallel import Group
+from pretrain.parallel.devices import take_device
+from pretrain.plan import model_config, resume_checks
+from pretrain.plan.batch_ramp import BatchRamp
+from pretrain.plan.checks import check_phases, refuse_idle_flags
+from pretrain.plan.model_config import Origin
+from pretrain.plan.phase_data import Blend, load_phases
+from pretrain.plan.plan import CorpusSize, History, Identity, Plan
+from pretrain.plan.resume import StoredRun
+from pretrain.plan.teacher import SavedTeacher
+from pretrain.tasks.read.minimal_pairs import MinimalPairs, read_minimal_pairs
 
-_STEPS, _MOST_STEPS = 400, 10**10
-_WARMUP = 0.1
+_MOST_STEPS = 10**10
+_STEPS_BEFORE_REHEARSAL = 400  # of a run whose time budget has yet to choose them
 
 
-def make_plan(
+@dataclass(frozen=True)
+class RunInputs:
+    """What a plan's names stand for, opened once. The job trains with these."""
+
+    device: torch.device
+    config: ModelConfig
+    origin: Origin | None
+    new_words: Pieces  # of --extend-vocab
+    teacher: SavedTeacher | None
+    data: TrainingData  # the first phase's, with the evaluation sets
+    blends: Sequence[Blend]  # what each phase draws from
+    minimal_pairs: MinimalPairs | None
+    data_seconds: float
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A run with everything but its lengths settled. A time budget asks for several plans."""
+
+    values: Values
+    inputs: RunInputs
+    identity: Identity
+    decided: dict[str, Any]  # the part of `History` that does not depend on the lengths
+    stored: Plan | None
+
+    def plan(self, budget_steps: int | None = None) -> Plan:
+        """`budget_steps` scales all of a new run to so many steps, its warmups and ramps too."""
+        settings, first_lengths = _in_steps(self.values, self.inputs.blends, self.stored, budget_steps)
+        data = self.inputs.data
+        corpus = CorpusSize(tokens=data.tokens, documents=data.documents, samples=data.samples_per_epoch)
+        return Plan.of(settings, self.identity, corpus, History(**self.decided, **first_lengths))
+
+    def with_lengths(self, plan: Plan, lengths: Sequence[int], step: int) -> Plan:
+        """A budget's correction at `step`. It is resolved as a resume of `plan` that asks for these lengths."""
+        phases = [own | {"max_steps": steps} for own, steps in zip(plan.settings["phases"], lengths, strict=False)]
+        earlier = [*plan.settings["earlier_lengths"], f"{step}:{','.join(str(each.steps) for each in plan.phases)}"]
+        asked = {"earlier_lengths": earlier} | ({"phases": phases} if phases else {"max_steps": lengths[0]})
+        return replace(self, values=updated(plan.settings, asked), stored=plan).plan()
+
+
+def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolved:
+    """Collective. Writes to the cache only. The cheap checks come first, so that a mistake costs no tokenizing."""
+    given = stored.changes(request) if stored else request.values()
+    values = updated(stored.plan.settings if stored else _defaults(given), given)
+    values = _filled(values, model=None if values["init_from"] else "tiny")
+    first = phases_of(values)[0]
+    objective_named(first.objective)
+    device = take_device(first.device, group, share=first.share_gpus, cpu_if_too_few=not first.data)
+    minimal_pairs = group.build(lambda: _minimal_pairs(first))
+
+    origin = model_config.find_origin(first.init_from, group) if first.init_from and not stored else None
+    if stored:
+        resume_checks.check_first_phase(stored, first)
+        config = model_config.resumed_config(first, stored, group)
+    else:
+        config = model_config.new_config(first, origin, group)
+    model_config.require_room_to_train(config, first.zero, device, group)
+    if not stored and "objective" not in given:
+        usual = (origin and origin.objective) or values["objective"]
+        values |= {"objective": usual if config.takes_pairs else usual.removesuffix(PAIRS)}
+    phases = phases_of(values)
+    check_phases(phases, config)
+    if not stored:
+        refuse_idle_flags(request, phases, config)
+    if teacher := SavedTeacher(first.teacher, phases, group) if first.teacher else None:
+        teacher.check_flags("teacher_weight" in request.handwritten, first.teacher_hidden_weight)
+
+    started = time.perf_counter()
+    tokenizer, new_words = _tokenizer(phases[0], config, stored, origin, teacher, group)
+    data, blends, readers = load_phases(phases, tokenizer, request, stored, group)
+    config, data_seconds = model_config.with_vocabulary(config, data.tokenizer, first), time.perf_counter() - started
+    if teacher:
+        teacher.check_words(data.tokenizer)
+
+    values = _filled(
+        values,
+        learning_rate=usual_learning_rate(values, config.hidden_size),
+        teacher_hidden_weight=teacher and (0.0 if teacher.predicts_words else 10.0),
+        generator_width=_generator_width(config.hidden_size) if first.objective == "rtd" else None,
+    )
+    identity = Identity(
+        model=config.model_dump(),
+        tokenizer=data.tokenizer.fingerprint,
+        teacher=teacher.fingerprint if teacher else None,
+        data=data.fingerprint,
+        eval_data=[each.fingerprints for each in data.eval_sets.values()][: len(first.eval_data) or 1],
+        phases=[each.fingerprint for each in blends],
+        readers=readers,
+    )
+    if stored:
+        decided = stored.plan.history.model_dump(include={"order_seed", "recipe"})
+        decided |= {"branch": stored.branch, "rollback": stored.rollback(request)}
+    else:
+        recipe = (request.file.name, request.file.values) if request.file.is_recipe else None
+        order_seed = group.on_root(lambda: _order_seed(first, origin))
+        decided = {"order_seed": order_seed, "recipe": recipe, "branch": None, "rollback": None}
+    data = replace(data, seed=decided["order_seed"])
+    inputs = RunInputs(device, config, origin, new_words, teacher, data, blends, minimal_pairs, data_seconds)
+    return Resolved(values, inputs, identity, decided, stored.plan if stored else None)
+
+
+def _defaults(given: Values) -> Values:
+    """Those of config/settings.py, and the two that follow from another flag."""
+    values = Settings.model_construct().model_dump(mode="json")
+    if given.get("engine") == "onnxruntime":
+        values["precision"] = "fp32"
+    if given.get("keep_whitespace"):  # blank lines are whitespace too
+        values["document_break"] = "file"
+    return values
+
+
+def _filled(values: Values, **defaults: Any) -> Values:
+    return values | {name: default for name, default in defaults.items() if values[name] is None}
+
+
+# The learning rate
+
+
+def usual_learning_rate(values: Values, width: int) -> float:
+    """The peak rate of a run that states none. It falls with the model's width."""
+    is_muon = values["optimizer"] == "muon"
+    at_128, power = (3e-3, 1.0) if is_muon else (2e-3, 1.285)
+    # A trained model gets a quarter, unless it has much to learn anew. A new tokenizer was measured only with Muon.
+    is_trained = values["init_from"] and not (values["resize"] or (values["new_tokenizer"] and is_muon))
+    return rate_for_width(at_128 / (4 if is_trained else 1), width, power)
+
+
+# The tokenizer
+
+
+def _tokenizer(
     settings: Settings,
-    objectives: Sequence[str],
     config: ModelConfig,
-    samples_per_epoch: Sequence[int],
-    earlier: RunState | None,
-    budget_steps: int | None = None,
-) -> Plan:
-    """`objectives` and `samples_per_epoch` have an entry for each phase. `budget_steps` is what a budget buys."""
-    phases = [settings.in_phase(index) for index in range(len(objectives))]
-    natural = [_natural_length(each, samples) for each, samples in zip(phases, samples_per_epoch, strict=True)]
-    lengths, at_first = _lengths(settings, phases, [steps for steps, _ in natural], earlier, budget_steps)
-    factor = sum(at_first) / sum(steps for steps, _ in natural)
-    stated = settings.phases or ({},)
-    first_span = sum(lengths[: next((i for i, own in enumerate(stated) if i and own.keys() & SCHEDULE), None)])
-
-    settled = []
-    for index, (phase, own, steps, (_, ramp_steps)) in enumerate(zip(phases, stated, lengths, natural, strict=True)):
-        # What a phase says in steps or tokens is scaled with it. What the run says is meant as it stands.
-        ramp_steps = ramp_steps and max(1, round(ramp_steps * (factor if own.keys() & RAMP else 1)))
-        if earlier and not (phase.batch_ramp_steps or phase.batch_ramp_tokens) and index < _phases_of(earlier):
-            ramp_steps = earlier.settings.in_phase(index).batch_ramp_steps if phase.initial_batch_size else None
-        elif phase.initial_batch_size and not ramp_steps:
-            ramp_steps = steps
-        values: dict[str, Any] = {"max_steps": steps}
-        values |= {"initial_batch_size": phase.initial_batch_size, "batch_ramp_steps": ramp_steps} if ramp_steps else {}
-        has_warmup = any(name.startswith("warmup_") for name in own)
-        if index == 0 or has_warmup:
-            basis = at_first[index] if has_warmup else earlier.warmup_basis if earlier else first_span
-            values["warmup_steps"] = _warmup(phase, ramp_steps, basis, factor if has_warmup else 1)
-        elif own.keys() & SCHEDULE:
-            values["warmup_steps"] = 0.0
-        settled.append(values | ({"objective": objectives[index]} if "objective" in own else {}))
-
-    defaults = {
-        "model": None if settings.init_from else "tiny",
-        "learning_rate": usual_learning_rate(settings, config),
-        "precision": "fp32" if settings.engine == "onnxruntime" else "fp16",
-        "eval_every": max(100, sum(lengths) // 20),
-    }
-    whole = overridden(defaults | settings.model_dump(exclude_none=True), settled[0] | {"max_steps": sum(lengths)})
-    whole["objective"] = next(
-        (each for each, own in zip(objectives, stated, strict=True) if "objective" not in own), objectives[0]
-    )
-    whole["init_from"] = (earlier.settings if earlier else settings).init_from
-    whole["earlier_lengths"] = settings.earlier_lengths or (earlier.settings.earlier_lengths if earlier else ())
-    for names in (SCHEDULE, RAMP):  # the first phase's, unless they are its own, stay the run's, where flags reach them
-        if not stated[0].keys() & names:
-            settled[0] = {name: value for name, value in settled[0].items() if name not in names}
-    whole["phases"] = [
-        overridden(phase.model_dump(mode="json", include=set(own)), values)
-        for phase, own, values in zip(phases, settings.phases, settled, strict=False)
-    ]
-    return Plan.model_validate(whole)
+    stored: StoredRun | None,
+    origin: Origin | None,
+    teacher: SavedTeacher | None,
+    group: Group,
+) -> tuple[Values, Pieces]:
+    """The settings with which the data finds its tokenizer, from the first case that applies, and any added words."""
+    # A resumed run has its own. If flags ask for another, that is found as below, and must prove to be the same.
+    if stored:
+        is_asked_for = resume_checks.differences(stored.plan.first.values, settings.model_dump(), OnResume.TOKENIZER)
+        if settings.extend_vocab or not is_asked_for:
+            return {"tokenizer": str(stored.checkpoint.path), "vocab_size": None, "tokenizer_type": None}, {}
+    # A trained model keeps its own, to which --extend-vocab adds words.
+    if settings.init_from and not settings.new_tokenizer:
+        location = origin.saved.location if origin else str(stored and stored.checkpoint.path)
+        name, tokenizer = pretrained.open_tokenizer(config, location, settings, group)
+        if not settings.extend_vocab:
+            return {"tokenizer": name}, {}
+        name, new_words = extend_tokenizer(tokenizer, settings.extend_vocab, settings, group)
+        return {"tokenizer": name}, new_words
+    if settings.tokenizer:
+        return {"tokenizer": settings.tokenizer}, {}
+    # Prepared data brings its own.
+    if group.on_root(lambda: any(is_corpus(Path(each)) for each in settings.data)):
+        return {}, {}
+    # A student takes its teacher's, unless flags describe one to train.
+    if teacher and not (settings.vocab_size or settings.tokenizer_type):
+        return {"tokenizer": teacher.location}, {}
+    # One is trained on the first phase's text. With no size from a flag or a config.json, the text decides it.
+    in_config = config.vocab_size if "vocab_size" in config.model_fields_set else None
+    return {"vocab_size": settings.vocab_size or in_config}, {}
 
 
-def with_lengths(plan: Plan, lengths: Sequence[int], step: int) -> Plan:
-    """A plan whose phases have these lengths from `step` on, and that records what they were until then."""
-    before = ",".join(str(each["max_steps"]) for each in plan.phases or [{"max_steps": plan.max_steps}])
-    phases = [own | {"max_steps": steps} for own, steps in zip(plan.phases, lengths, strict=False)]
-    earlier = (*plan.earlier_lengths, f"{step}:{before}")
-    return Plan.model_validate(
-        plan.model_dump() | {"max_steps": sum(lengths), "phases": phases, "earlier_lengths": earlier}
-    )
+# The lengths of the phases, and of their warmups and batch ramps
 
 
-def usual_learning_rate(settings: Settings, config: ModelConfig) -> float:
-    at_128, power = (3e-3, 1.0) if settings.optimizer == "muon" else (2e-3, 1.285)
-    # These have much of their learning ahead. With a new tokenizer, the whole rate has been measured only for Muon.
-    is_remade = settings.resize or (settings.new_tokenizer and settings.optimizer == "muon")
-    return rate_for_width(at_128 / (4 if settings.init_from and not is_remade else 1), config.hidden_size, power)
+def _in_steps(
+    values: Values, blends: Sequence[Blend], stored: Plan | None, budget_steps: int | None
+) -> tuple[Values, Values]:
+    """The settings with every duration in steps, and the lengths that `History` remembers."""
+    phases, stated = phases_of(values), values["phases"] or [{}]
+    asked = [_phase_length(phase, blend.samples_per_epoch) for phase, blend in zip(phases, blends, strict=True)]
+    lengths, at_first = _run_lengths(values, phases, asked, stored, budget_steps)
+    first_span = sum(lengths[: next((n for n, own in enumerate(stated) if n and own.keys() & SCHEDULE), None)])
+    warmup_basis = stored.history.warmup_basis if stored else first_span
+    factor = sum(at_first) / sum(asked)  # what a phase states in steps or tokens is scaled with it
+
+    settled: list[Values] = []
+    for index, (phase, own) in enumerate(zip(phases, stated, strict=True)):
+        begun = stored.phases[index].ramp.steps if stored and index < len(stored.phases) else None
+        ramp = _ramp(phase, factor if own.keys() & RAMP else 1, begun or lengths[index])
+        if any(name.startswith("warmup_") for name in own):
+            warmup = _warmup(phase, ramp, at_first[index], factor)
+        else:  # the run's warmup is its first phase's
+            warmup = 0.0 if index else _warmup(phase, ramp, warmup_basis, 1)
+        of_ramp = {"initial_batch_size": ramp.initial, "batch_ramp_steps": ramp.steps} if ramp.steps else {}
+        own = overridden(own, {"max_steps": lengths[index]} | (of_ramp if own.keys() & RAMP else {}))
+        settled.append(overridden(own, {"warmup_steps": warmup}) if own.keys() & SCHEDULE else own)
+        if index == 0:
+            values = updated(values, {"max_steps": lengths[0], "warmup_steps": warmup} | of_ramp)
+
+    values = updated(values, {"phases": settled}) if values["phases"] else values
+    values = _filled(without(values, *settings_with(OnResume.THIS_START)), eval_every=max(100, sum(lengths) // 20))
+    has_same_phases = stored and len(stored.settings["phases"]) == len(values["phases"])
+    first_total = stored.history.first_total if stored and has_same_phases else sum(lengths)
+    return values, {"warmup_basis": warmup_basis, "first_total": first_total}
 
 
-def _natural_length(phase: Settings, samples_per_epoch: int) -> tuple[int, int | None]:
-    """The steps that a phase asks for, and those of its batch ramp where it says."""
-    initial, final, ramp_steps = (
-        phase.initial_batch_size or phase.global_batch_size,
-        phase.global_batch_size,
-        phase.batch_ramp_steps,
-    )
-    if phase.batch_ramp_tokens:
-        ramp_steps = max(1, round(2 * phase.batch_ramp_tokens / phase.max_seq_length / (initial + final)))
-    samples = (phase.max_tokens or 0) / phase.max_seq_length or (phase.epochs or 0) * samples_per_epoch
-    if not samples:
-        return phase.max_steps or _STEPS, ramp_steps
-    if ramp_steps:
-        return math.ceil(BatchRamp(initial, final, ramp_steps).steps_for(samples)), ramp_steps
-    return math.ceil(2 * samples / (initial + final)), None
+def _phase_length(phase: Settings, samples_per_epoch: int) -> int:
+    """The steps that a phase asks for. A run without phases is one."""
+    length = phase.length or Duration(_STEPS_BEFORE_REHEARSAL, "steps")
+    if length.unit == "steps":
+        return int(length.value)
+    samples, ramp = length.samples(phase.max_seq_length, samples_per_epoch), _ramp(phase, 1, 0)
+    return math.ceil(ramp.steps_for(samples) if ramp.steps else 2 * samples / (ramp.initial + ramp.final))
 
 
-def _lengths(
-    settings: Settings,
-    phases: Sequence[Settings],
-    natural: list[int],
-    earlier: RunState | None,
-    budget_steps: int | None,
+def _run_lengths(
+    values: Values, phases: Sequence[Settings], asked: list[int], stored: Plan | None, budget_steps: int | None
 ) -> tuple[list[int], list[int]]:
-    """The steps of each phase, now and as the run's own length first scaled them. Warmups and ramps keep to those."""
-    total = budget_steps or (settings.max_steps if settings.phases else None)
-    if settings.phases and settings.max_tokens:
-        tokens = sum(
-            steps * each.global_batch_size * each.max_seq_length for steps, each in zip(natural, phases, strict=True)
-        )
-        total = math.ceil(sum(natural) * settings.max_tokens / tokens)
-    if earlier and (total or settings.budget_minutes) and _phases_of(earlier) == len(natural):
+    """The steps of each phase: now, and as the run began. A length of the whole run scales what its phases ask for."""
+    total = budget_steps
+    if values["phases"] and values["max_tokens"]:
+        tokens = sum(n * each.global_batch_size * each.max_seq_length for n, each in zip(asked, phases, strict=True))
+        total = math.ceil(sum(asked) * values["max_tokens"] / tokens)
+    elif values["phases"] and values["max_steps"]:
+        total = values["max_steps"]
+
+    if stored and len(stored.phases) == len(asked) and (total or values["budget_minutes"]):
         # The phases keep the lengths that they had, and a new total moves the end of the last.
-        lengths = [each.steps for each in Timeline(earlier.settings).phases]
-        is_scaled = lengths != natural  # a run's config.yaml says everything as it is meant
-        at_first = shared_out(earlier.first_total, natural) if earlier.first_total and is_scaled else natural
+        lengths = [each.steps for each in stored.phases]
+        at_first = asked if lengths == asked else _shared_out(stored.history.first_total, asked)
         lengths[-1] += (total or sum(lengths)) - sum(lengths)
         if lengths[-1] < 1:
             raise UserError(f"a length of {total} steps ends before the run's last phase begins")
         return lengths, at_first
-    if not total:
-        if sum(natural) > _MOST_STEPS:
-            raise UserError(
-                f"this plan has {sum(natural):,} steps, over the limit of {_MOST_STEPS:,}: raise --global-batch-size"
-            )
-        return natural, natural
-    if total < len(natural):
-        raise UserError(f"{total} steps are too few for {len(natural)} phases")
-    lengths = shared_out(total, natural)
+    if total and total < len(asked):
+        raise UserError(f"{total} steps are too few for {len(asked)} phases")
+    lengths = _shared_out(total, asked) if total else asked
+    if sum(lengths) > _MOST_STEPS:
+        raise UserError(
+            f"this plan has {sum(lengths):,} steps, over the limit of {_MOST_STEPS:,}: raise --global-batch-size"
+        )
     return lengths, lengths
 
 
-def shared_out(total: int, shares: Sequence[float]) -> list[int]:
+def _shared_out(total: int, shares: Sequence[float]) -> list[int]:
     """Whole numbers of at least 1, in these proportions."""
     ends = [0]
     for number, part in enumerate(accumulate(shares), 1):
@@ -149,20 +291,49 @@ def shared_out(total: int, shares: Sequence[float]) -> list[int]:
     return [end - start for start, end in pairwise(ends)]
 
 
-def _warmup(phase: Settings, ramp_steps: int | None, basis: int, factor: float) -> float:
-    if phase.warmup_tokens is not None:
-        ramp = BatchRamp(phase.initial_batch_size or phase.global_batch_size, phase.global_batch_size, ramp_steps or 0)
-        return round(ramp.steps_for(factor * phase.warmup_tokens / phase.max_seq_length), 6)
-    if phase.warmup_steps is not None:
-        return phase.warmup_steps * factor
-    return round((_WARMUP if phase.warmup_proportion is None else phase.warmup_proportion) * basis, 6)
+def _ramp(phase: Settings, factor: float, unstated_steps: int) -> BatchRamp:
+    """One whose length is not stated takes `unstated_steps`."""
+    if not (phase.initial_batch_size and phase.ramp):
+        return BatchRamp.of(phase, unstated_steps if phase.initial_batch_size else 0)
+    steps = phase.ramp.value
+    if phase.ramp.unit == "tokens":
+        mean_batch = (phase.initial_batch_size + phase.global_batch_size) / 2
+        steps = max(1, round(phase.ramp.samples(phase.max_seq_length) / mean_batch))
+    return BatchRamp.of(phase, max(1, round(steps * factor)))
 
 
-def _phases_of(state: RunState) -> int:
-    return len(state.settings.phases) or 1
+def _warmup(phase: Settings, ramp: BatchRamp, basis: int, factor: float) -> float:
+    """A proportion is of `basis` steps."""
+    value, unit = phase.warmup or (0, "steps")
+    if unit == "tokens":
+        return round(ramp.steps_for(factor * value / phase.max_seq_length), 6)
+    return round(value * basis, 6) if unit == "proportion" else value * factor
 
 
-def first_lengths(timeline: Timeline) -> dict[str, int]:
-    """What a run's state remembers of them, so that a longer run is not warmed up or ramped anew."""
-    span = next((each.first_step for each in timeline.phases[1:] if each.begins_schedule), timeline.plan.max_steps)
-    return {"warmup_basis": span, "first_total": timeline.plan.max_steps}
+# The rest
+
+
+def _generator_width(width: int) -> int | None:
+    """A quarter of the model's, in whole heads of 64. None stands for the model's own, where that is under one head."""
+    return -(-width // 256) * 64 if width >= 64 else None
+
+
+def _order_seed(settings: Settings, origin: Origin | None) -> int:
+    """A run that starts from one of ours gets an order of its own, or with the same seed it would replay that one's."""
+    if not (origin and settings.new_sample_order):
+        return settings.seed
+    card = Path(origin.saved.location, "README.md")
+    if record := origin.saved.record:
+        seed, order_seed = record["settings"]["seed"], record["history"]["order_seed"]
+        lineage: object = [seed, None if order_seed == seed else order_seed, record["step"]]
+    elif card.is_file() and b"Exported by pretrain" in card.read_bytes():
+        lineage = digest(card.read_text(errors="replace"))
+    else:
+        return settings.seed
+    return int(digest([settings.seed, lineage]), 16) % 2**63
+
+
+def _minimal_pairs(settings: Settings) -> MinimalPairs | None:
+    if not settings.eval_pairs:
+        return None
+    return read_minimal_pairs(settings.eval_pairs, settings.encoding, settings.eval_samples)

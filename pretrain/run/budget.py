@@ -1,16 +1,14 @@
 """--budget-minutes: a run's length is chosen from a rehearsal, and corrected as its real pace becomes known."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-from pretrain.config.settings import Plan
 from pretrain.errors import UserError
-from pretrain.plan.resolve import first_lengths, with_lengths
-from pretrain.plan.timeline import Phase
+from pretrain.plan.phase import Phase
+from pretrain.plan.resolve import Resolved
 from pretrain.run.job import Job, Pacer
-from pretrain.run.pair_scores import pair_tokens
-from pretrain.run.state import BudgetUse
 from pretrain.trainer.out_of_memory import Shortage
 
 _CLOSE_ENOUGH = 0.004  # of the budget
@@ -20,28 +18,28 @@ _REHEARSED = 4  # micro-batches; on a GPU the first compiles and the second reco
 class Budget(Pacer):
     """Its methods are collective, and go by rank 0's clock. Work is counted in FLOPs."""
 
-    def __init__(self, job: Job, minutes: float, started: float) -> None:
+    def __init__(self, job: Job, resolved: Resolved, minutes: float, started: float) -> None:
         """`started` is on the monotonic clock."""
-        earlier, self._job, self._seconds = job.state.budget, job, 60 * minutes
-        self._zero = started - (earlier.seconds_spent if earlier else 0)
-        job.state.budget = BudgetUse(minutes=minutes, seconds_spent=time.monotonic() - self._zero)
-        self._costs = [self._cost_of_a_sample(each) for each in job.timeline.phases]
+        self._job, self._resolved, self._minutes, self._seconds = job, resolved, minutes, 60 * minutes
+        earlier = job.stored_states.get("budget", {})
+        self._zero: float = started - earlier.get("seconds_spent", 0)
+        self._costs = [self._cost_of_a_sample(each) for each in job.plan.phases]
         self._pace = job.within_memory(self._rehearse)  # seconds a FLOP
-        evaluated = sum(min(job.plan.eval_samples, each.samples) for each in job.data.eval_sets.values())
-        evaluated += pair_tokens(job) // job.timeline.phases[0].settings.max_seq_length
+        evaluated = sum(min(job.plan.output.eval_samples, each.samples) for each in job.data.eval_sets.values())
+        if pairs := job.inputs.minimal_pairs:  # a copy of each sentence passes through the model for each of its tokens
+            tokens = sum(len(ids) * (len(ids) + 2) for ids in job.data.tokenizer.encode(pairs.good + pairs.bad))
+            evaluated += tokens // job.plan.first.data.max_seq_length
         # The last evaluation, which has no backward pass, and the last checkpoint and the model.
         self._closing = (
             0.4 * self._pace * self._costs[0] * evaluated + 4 * job.trainer.buffers.values.nbytes / 5e8 + 0.5
         )
         self._looked: tuple[float, float] | None = None  # the time spent and the work done at the last look
         self._next_look = 0.0
-        self._is_new = earlier is None and job.trainer.steps == 0
-        self._is_spent = earlier is not None and earlier.minutes == minutes and job.trainer.steps == job.plan.max_steps
+        self._is_spent = earlier.get("minutes") == minutes and job.trainer.steps == job.plan.max_steps
 
-    def start(self, plan_for: Callable[[int], Plan]) -> None:
-        """`plan_for` scales all of a new run's plan to so many steps, its warmups and ramps too."""
+    def start(self) -> None:
         job = self._job
-        if not self._is_new:
+        if job.stored:
             self._revise(force=not self._is_spent and job.trainer.steps == job.plan.max_steps)
             return
         if (work := self._affordable(self._spent())) <= 0:
@@ -50,16 +48,16 @@ class Budget(Pacer):
                 "or run the command again now that the data is tokenized"
             )
         for _ in range(3):  # the cost of a ramp depends a little on the length
-            steps = job.plan.max_steps * work / self._work([each.steps for each in job.timeline.phases])
-            job.adopt(plan_for(min(10**10, max(len(self._costs), round(steps)))))
-        job.state = job.state.model_copy(update=first_lengths(job.timeline))
+            steps = job.plan.max_steps * work / self._work([each.steps for each in job.plan.phases])
+            job.adopt(self._resolved.plan(min(10**10, max(len(self._costs), round(steps)))))
         job.begin(0)
 
     def is_due(self) -> bool:
-        """Not collective. Also keeps the state's count of the time current."""
-        spent = time.monotonic() - self._zero
-        self._job.state.budget = BudgetUse(minutes=self._seconds / 60, seconds_spent=spent)
-        return spent >= self._next_look
+        return time.monotonic() - self._zero >= self._next_look
+
+    def state(self) -> dict[str, Any]:
+        """Not collective, as `is_due` is not."""
+        return {"minutes": self._minutes, "seconds_spent": time.monotonic() - self._zero}
 
     def look(self) -> None:
         """Measures the pace since the last look, and changes the lengths that are left if the end would be missed."""
@@ -75,8 +73,8 @@ class Budget(Pacer):
 
     def _revise(self, force: bool = False) -> None:
         job, done = self._job, self._done()
-        planned, affordable = [each.steps for each in job.timeline.phases], self._affordable(self._spent())
-        current = job.timeline.phase(job.trainer.steps).index
+        planned, affordable = [each.steps for each in job.plan.phases], self._affordable(self._spent())
+        current = job.plan.phase(job.trainer.steps).index
         surplus = (self._work(done) + affordable - self._work(planned)) * self._pace
         if (job.trainer.steps == job.plan.max_steps and not force) or abs(surplus) < _CLOSE_ENOUGH * self._seconds:
             return
@@ -93,7 +91,7 @@ class Budget(Pacer):
             middle = (low + high) / 2
             low, high = (middle, high) if self._work(scaled(middle)) < self._work(done) + affordable else (low, middle)
         if (lengths := scaled(low)) != planned:
-            job.adopt(with_lengths(job.plan, lengths, job.trainer.steps))
+            job.adopt(self._resolved.with_lengths(job.plan, lengths, job.trainer.steps))
 
     def _spent(self) -> float:
         return self._job.group.on_root(lambda: time.monotonic() - self._zero)
@@ -102,12 +100,10 @@ class Budget(Pacer):
         return (self._seconds - self._closing - spent) / self._pace
 
     def _done(self) -> list[int]:
-        return [
-            min(each.steps, max(0, self._job.trainer.steps - each.first_step)) for each in self._job.timeline.phases
-        ]
+        return [min(each.steps, max(0, self._job.trainer.steps - each.first_step)) for each in self._job.plan.phases]
 
     def _work(self, lengths: Sequence[int]) -> float:
-        phases = zip(self._job.timeline.phases, lengths, self._costs, strict=True)
+        phases = zip(self._job.plan.phases, lengths, self._costs, strict=True)
         return sum(phase.ramp.samples(steps) * cost for phase, steps, cost in phases)
 
     def _cost_of_a_sample(self, phase: Phase) -> float:

@@ -1,5 +1,6 @@
 """Reading a row of metrics, whatever the objective: its first loss is the one that is watched."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,19 @@ def describe_further_losses(row: Row) -> list[str]:
 
 def is_evaluated(row: Row) -> bool:
     return "unigram_loss" in row
+
+
+def chart_values(row: Row) -> dict[str, float]:
+    """Under the names that dashboards group them by."""
+    return {_tag(name): float(value) for name, value in row.items() if name != "step" and value is not None}
+
+
+@functools.cache
+def _tag(name: str) -> str:
+    if name.startswith("health/"):
+        return name
+    is_eval = name.startswith(("eval_", "unigram_"))
+    return f"eval/{name.removeprefix('eval_')}" if is_eval else f"train/{name}"
 
 
 def _first(row: Row, prefix: str, suffix: str) -> float | None:

@@ -2,28 +2,30 @@
 
 import math
 
-from pretrain.config.settings import Settings
+from pretrain.config.settings import BatchSettings
 from pretrain.model import Inputs
 from pretrain.model.memory import tokens_that_fit
 from pretrain.objectives import Objective
 from pretrain.parallel import Group
+from pretrain.plan.phase import Phase
 
 _MOST_EMPTY = 1024  # micro-batches that are kept, though there are no samples for them
 
 
-def micro_batch_limit(settings: Settings, objective: Objective, group: Group, graphs: bool) -> int:
+def micro_batch_limit(phase: Phase, objective: Objective, group: Group, graphs: bool) -> int:
     """Collective. The most samples in a micro-batch. On a GPU it runs a forward pass, which may add to gradients."""
-    if settings.gradient_accumulation_steps:
-        return math.ceil(max(settings.global_batch_size, settings.initial_batch_size or 0) / group.size)
-    return settings.micro_batch_size or max(1, _tokens(settings, objective, group, graphs) // settings.max_seq_length)
+    batch, length = phase.batch, phase.data.max_seq_length
+    if batch.gradient_accumulation_steps:
+        return math.ceil(max(phase.ramp.initial, phase.ramp.final) / group.size)
+    return batch.micro_batch_size or max(1, _tokens(length, objective, group, graphs) // length)
 
 
-def micro_batch_count(settings: Settings, samples: int, limit: int, group: Group) -> int:
+def micro_batch_count(batch: BatchSettings, samples: int, limit: int, group: Group) -> int:
     share = math.ceil(samples / group.size)
-    return min(max(settings.gradient_accumulation_steps or 1, math.ceil(share / limit)), max(share, _MOST_EMPTY))
+    return min(max(batch.gradient_accumulation_steps or 1, math.ceil(share / limit)), max(share, _MOST_EMPTY))
 
 
-def _tokens(settings: Settings, objective: Objective, group: Group, graphs: bool) -> int:
+def _tokens(length: int, objective: Objective, group: Group, graphs: bool) -> int:
     model, ops = objective.model, objective.ops
     if objective.device.type == "cpu":
         return 4096 if model.config.hidden_size <= 256 else 2048  # more is no faster
@@ -34,4 +36,4 @@ def _tokens(settings: Settings, objective: Objective, group: Group, graphs: bool
 
     encoders = [model.train(), *(other for other, _ in objective.others)]
     logit_bytes = ops.logit_rows * model.config.vocab_size * ops.bytes_a_logit
-    return tokens_that_fit(forward, settings.max_seq_length, encoders, group, logit_bytes=logit_bytes, graphs=graphs)
+    return tokens_that_fit(forward, length, encoders, group, logit_bytes=logit_bytes, graphs=graphs)

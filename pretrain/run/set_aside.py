@@ -4,8 +4,8 @@ import logging
 import os
 import shutil
 
-from pretrain.run.checkpoints import retention
-from pretrain.run.logging.sinks import end_of_rows
+from pretrain.run.observers.metrics_file import end_of_rows
+from pretrain.store.checkpoints import path_of, steps_in
 from pretrain.store.files import sync
 from pretrain.store.run_folder import RunFolder
 
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def clear_the_way(folder: RunFolder, step: int, repeats_row: bool, rolls_back: bool) -> None:
     """With `repeats_row`, the run will log this step's row again, with its evaluation."""
-    later = [retention.path_of(folder, each) for each in reversed(retention.steps_in(folder)) if each > step]
+    later = [path_of(folder, each) for each in reversed(steps_in(folder)) if each > step]
     moved = [folder.model] * folder.model.exists() + later
     end = end_of_rows(folder, step)
     has_later_rows = folder.metrics.exists() and folder.metrics.stat().st_size > end

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from pretrain import optim
-from pretrain.config.settings import Plan, Settings
+from pretrain.config.settings import OptimizerSettings
 from pretrain.engines.autograd import AutogradEngine
 from pretrain.engines.cuda_graphs import CudaGraphEngine
 from pretrain.engines.onnx.engine import OnnxEngine
@@ -13,6 +13,7 @@ from pretrain.objectives import Objective
 from pretrain.optim.optimizer import Optimizer
 from pretrain.parallel import Group
 from pretrain.parallel.reducer import sums_well_in
+from pretrain.plan.plan import Plan
 from pretrain.trainer import Trainer
 from pretrain.trainer.engine import Engine
 from pretrain.trainer.precision import DTYPES
@@ -20,7 +21,7 @@ from pretrain.trainer.precision import DTYPES
 log = logging.getLogger(__name__)
 
 
-def optimizer_of(settings: Settings, objective: Objective) -> Optimizer:
+def optimizer_of(settings: OptimizerSettings, objective: Objective) -> Optimizer:
     model, decoder = objective.model, objective.model.decoder[0]  # its rows are words, even where it is not tied
     matrices = optim.hidden_matrices(model) - {name for name, each in model.named_parameters() if each is decoder}
     kinds: dict[str, Callable[..., Optimizer]] = {
@@ -40,26 +41,27 @@ def optimizer_of(settings: Settings, objective: Objective) -> Optimizer:
 
 def trainer_of(objective: Objective, plan: Plan, group: Group) -> Trainer:
     """Collective. The job gives it each phase's schedule."""
+    compute = plan.compute
     engine: Engine = AutogradEngine(objective)
-    if plan.engine == "onnxruntime":
-        engine = OnnxEngine(objective, plan.wide_precision)
-    elif objective.replayable and plan.cuda_graphs and not plan.activation_checkpointing:
+    if compute.engine == "onnxruntime":
+        engine = OnnxEngine(objective, compute.wide_precision)
+    elif objective.replayable and compute.cuda_graphs and not compute.activation_checkpointing:
         engine = CudaGraphEngine(objective)
-    is_accurate = sums_well_in(DTYPES[plan.wide_precision], group.size)
-    if plan.allreduce_16_bit and not is_accurate:
+    is_accurate = sums_well_in(DTYPES[compute.wide_precision], group.size)
+    if compute.allreduce_16_bit and not is_accurate:
         message = "--allreduce-16-bit: a %s sum over %d ranks can be off by over 0.5%%; without the flag it is in fp32"
-        log.warning(message, plan.wide_precision, group.size)
+        log.warning(message, compute.wide_precision, group.size)
     narrow_wire = objective.device.type == "cuda" and is_accurate
     return Trainer(
         objective.model,
         engine,
-        optimizer_of(plan.in_phase(0), objective),
-        precision=plan.wide_precision,
-        loss_scaler=optim.DynamicLossScaler(plan.loss_scale) if plan.precision == "fp16" else None,
+        optimizer_of(plan.first.optimizer, objective),
+        precision=compute.wide_precision,
+        loss_scaler=optim.DynamicLossScaler(compute.loss_scale) if compute.precision == "fp16" else None,
         reduction="sum",
-        allreduce_post_accumulation=plan.allreduce_post_accumulation,
-        allreduce_16_bit=narrow_wire if plan.allreduce_16_bit is None else plan.allreduce_16_bit,
-        zero=group.transport(objective.device).favours_sharding if plan.zero is None else plan.zero,
-        seed=plan.seed,
+        allreduce_post_accumulation=compute.allreduce_post_accumulation,
+        allreduce_16_bit=narrow_wire if compute.allreduce_16_bit is None else compute.allreduce_16_bit,
+        zero=group.transport(objective.device).favours_sharding if compute.zero is None else compute.zero,
+        seed=plan.first.data.seed,
         group=group,
     )

@@ -49,16 +49,11 @@ def new_folder(final: Path, temporary: Path | None = None) -> Iterator[Path]:
                 path.rename(final / path.name)
             sync(final)
         else:
-            publish_folder(temporary, final)
+            _sync_all(temporary)
+            temporary.rename(final)
+            sync(final.parent)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
-
-
-def publish_folder(temporary: Path, final: Path) -> None:
-    """Sync a finished folder and give it its name. `final` must not hold files."""
-    _sync_all(temporary)
-    temporary.rename(final)
-    sync(final.parent)
 
 
 def _sync_all(folder: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 
 from pretrain.errors import UserError
 from pretrain.store.files import write_json
+from pretrain.store.migrations.runs import migrate_status
 
 VERSION = 1
 State = Literal["running", "finished", "stopped", "interrupted", "failed"]
@@ -40,23 +41,17 @@ class RunFolder:
             if int(status["version"]) > VERSION:
                 raise UserError(f"{self.path} was written by a newer release of pretrain")
             if status["state"] in get_args(State):
-                return status
+                was_saving = any(self.checkpoints.glob(".step-*.tmp"))
+                return migrate_status(status, self.checkpoints.is_dir(), was_saving)
         except (ValueError, TypeError, KeyError, RecursionError):
             pass
         raise UserError(f"{self.status} is not a run's status: delete it, or name another folder")
 
     def write_status(self, state: State, step: int, max_steps: int, **details: Any) -> None:
-        time_now = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-        status: dict[str, Any] = {
-            "version": VERSION,
-            "state": state,
-            "step": step,
-            "max_steps": max_steps,
-            "time": time_now,
-        }
+        status = {"version": VERSION, "state": state, "step": step, "max_steps": max_steps}
+        job = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), "slurm_job": os.environ.get("SLURM_JOB_ID")}
         with _WRITING_STATUS:
-            status |= {"slurm_job": os.environ.get("SLURM_JOB_ID"), "has_saved": self._has_saved()}
-            write_json(self.status, status | details)
+            write_json(self.status, status | job | {"has_saved": self._has_saved()} | details)
 
     def note_saved(self) -> None:
         """So that a purged run is not taken for one that never got as far as a checkpoint."""
@@ -75,9 +70,8 @@ class RunFolder:
             )
         ours = (self.config, self.metrics, self.tensorboard, self.ranks, self.health, self.trackers, self.stall)
         # An empty checkpoints/ may be a link that puts them on another disk.
-        taken = [path for path in ours if os.path.lexists(path)] + [self.checkpoints] * _holds_anything(
-            self.checkpoints
-        )
+        taken = [path for path in ours if os.path.lexists(path)]
+        taken += [self.checkpoints] * _holds_anything(self.checkpoints)
         if taken and self.read_status() is None:
             raise UserError(f"a run would overwrite {taken[0]}, which no run wrote: choose another --output-dir")
 
@@ -88,14 +82,7 @@ class RunFolder:
         return place
 
     def _has_saved(self) -> bool:
-        if (status := self.read_status()) is None:
-            return False
-        if "has_saved" in status:
-            return bool(status["has_saved"])
-        # The first release did not say. It saved whenever it stopped, and made checkpoints/ at its first save.
-        was_saving = any(self.checkpoints.glob(".step-*.tmp"))
-        has_left = status["state"] in ("finished", "stopped", "interrupted") and bool(status.get("step"))
-        return has_left or (self.checkpoints.is_dir() and not was_saving)
+        return bool((status := self.read_status()) and status["has_saved"])
 
 
 def _holds_anything(path: Path) -> bool:

@@ -5,19 +5,21 @@ import pytest
 
 from docs.generate_flags import SETTINGS, page
 from pretrain.cli import COMMANDS
-from pretrain.cli.flags import parse
 from pretrain.commands.compare import CompareSettings
 from pretrain.commands.finetune import FinetuneSettings
 from pretrain.config import hints
+from pretrain.config.phases import phases_of, updated
 from pretrain.config.settings import Settings, flag
 from pretrain.errors import UserError
-from tests.helpers import BIN, ROOT, cli, finish, start, weights
+from pretrain.plan.resolve import _defaults
+from tests.helpers import BIN, ROOT, cli, finish, request, start, weights
 
 CONFIG = "learning-rate: 1e-4\nmax_steps: 010\ndata: café.txt\nzero: yes\nprecision: bf16\n"
 
 
 def settings(line, *more):
-    return parse(Settings, [*line.split(), *map(str, more)])
+    """What was given, over the defaults."""
+    return phases_of(updated(_defaults({}), request(*line.split(), *more).values()))[0]
 
 
 def test_flags_take_hyphens_or_underscores_and_values_stay_as_typed():
@@ -71,7 +73,7 @@ def test_a_bad_flag_is_named(line, message):
         (b"sead: 1", "unknown setting sead; did you mean seed"),
         (b"seed: -1", "seed -1: should be greater"),
         (b"data: caf\xe9", "unacceptable character"),
-        (b"format_version: 3", "newer release"),
+        (b"format_version: 4", "newer release"),
     ],
 )
 def test_a_bad_config_file_is_named(tmp_path, content, message):
@@ -83,7 +85,12 @@ def test_a_bad_config_file_is_named(tmp_path, content, message):
 def test_help_lists_every_flag(capsys):
     assert cli("--help-all") == 0
     text = capsys.readouterr().out
-    assert {name for name in Settings.model_fields if flag(name) not in text} == {"phases", "earlier_lengths"}
+    assert {name for name in Settings.model_fields if flag(name) not in text} == {
+        "phases",
+        "earlier_lengths",
+        "interleave_sources",
+        "new_sample_order",
+    }
     assert all(field.description for field in Settings.model_fields.values())
 
 

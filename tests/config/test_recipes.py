@@ -4,21 +4,24 @@ import json
 
 import pytest
 
-from pretrain.cli.flags import parse
-from pretrain.config.settings import Settings
+from pretrain.config.phases import phases_of, updated
 from pretrain.config.yaml_files import read_config, recipes
 from pretrain.errors import UserError
 from pretrain.model import named_config
-from pretrain.plan.resolve import make_plan
-from pretrain.plan.timeline import Timeline
-from tests.helpers import ROOT, cli, metrics
+from pretrain.plan.resolve import _defaults
+from tests.helpers import ROOT, cli, job_of, metrics, request
 
 PUBLISHED = ["bert-phase1", "bert-phase2", "mosaic-base", "nvidia-large-phase1", "nvidia-large-phase2"]
 SECOND_PHASES = [name for name in recipes() if name.endswith("-phase2")]
 
 
+def phases(name, *flags):
+    given = request("--config", name, *["--init-from", "run"] * (name in SECOND_PHASES), *flags).values()
+    return phases_of(updated(_defaults(given), given))
+
+
 def recipe(name):
-    return parse(Settings, ["--config", name, *["--init-from", "run"] * (name in SECOND_PHASES)])
+    return phases(name)[0]
 
 
 def test_the_recipes_are_those_that_the_manual_lists():
@@ -62,12 +65,12 @@ def test_mosaics_samples_and_decay_are_converted():
 @pytest.mark.parametrize("flags", [[], ["--model", "large"]])
 def test_a_second_phase_never_starts_from_nothing(name, flags):
     with pytest.raises(UserError, match="--init-from"):
-        parse(Settings, ["--config", name, *flags])
+        request("--config", name, *flags)
 
 
 @pytest.mark.parametrize("name", sorted(set(recipes()) - {"adapt", *SECOND_PHASES}))
 def test_a_recipe_trains_when_it_is_scaled_down(small, tmp_path, name):
-    model = ["--model", "modern-tiny"] * bool(recipe(name).phases)
+    model = ["--model", "modern-tiny"] * (len(phases(name)) > 1)
     cli("--config", name, *small, *model, "--max-steps", 3, "--output-dir", tmp_path / "first")
     assert metrics(tmp_path / "first", "skipped") == [False] * 3
     if (second := name.replace("phase1", "phase2")) != name:
@@ -84,11 +87,10 @@ def test_a_recipe_trains_when_it_is_scaled_down(small, tmp_path, name):
     ],
 )
 def test_a_phased_recipe_has_its_rotary_bases_and_fits_its_model(name, bases):
-    phases = [recipe(name).in_phase(index) for index in range(3)]
-    assert [(each.global_rope_theta, each.local_rope_theta) for each in phases] == bases
-    assert max(each.max_seq_length for each in phases) <= named_config(phases[0].model).max_length
+    assert [(each.global_rope_theta, each.local_rope_theta) for each in phases(name)] == bases
+    assert max(each.max_seq_length for each in phases(name)) <= named_config(recipe(name).model).max_length
     for other in (["--model", "base"], ["--init-from", "answerdotai/ModernBERT-base"]):
-        assert parse(Settings, ["--config", name, *other]).in_phase(2).global_rope_theta is None
+        assert phases(name, *other)[2].global_rope_theta is None
 
 
 def one_minus_sqrt(peak, floor):
@@ -118,21 +120,21 @@ TABLES = {
 
 @pytest.mark.parametrize("name", TABLES)
 def test_a_phased_recipe_follows_its_published_formulas(name):
-    phases, warmup, ramp, first_batch, decay = TABLES[name]
-    timeline = Timeline(make_plan(recipe(name), ["mlm"] * 3, named_config("modern-base"), [1] * 3, None))
+    table, warmup, ramp, first_batch, decay = TABLES[name]
+    plan = job_of("--config", name, "--model", "modern-tiny", "--vocab-size", 400, "--device", "cpu").plan
     for index, billions in [(0, 0.5), (0, 2), (0, 10), (0, 40), (0, 130), (0, 1600), (1, 1), (1, 200), (2, 5), (2, 49)]:
-        (tokens, length, batch, rate), phase = phases[index], timeline.phases[index]
+        (tokens, length, batch, rate), phase = table[index], plan.phases[index]
         steps = round(phase.ramp.steps_for(billions * 1e9 / length))
         step, seen = phase.first_step + steps, phase.ramp.samples(steps) * length / 1e9
         expected = rate(seen / tokens)
         if index == 0:  # each batch size of the ramp has as many steps, so the size grows as the root of the tokens
             expected *= min(1, seen / warmup)
             batch = min(batch, (first_batch**2 + (batch**2 - first_batch**2) * seen / ramp) ** 0.5)
-        first, schedule = timeline.schedule(step)
+        first, schedule = plan.schedule(step)
         assert schedule(step - first) == pytest.approx(expected, rel=5e-3)
         assert phase.samples(step)[1] == pytest.approx(batch, abs=1.5)
         assert phase.ramp.samples(phase.steps) * length / 1e9 == pytest.approx(tokens, rel=1e-3)
-        assert phase.settings.weight_decay * phase.settings.learning_rate == pytest.approx(decay, rel=1e-4)
+        assert phase.optimizer.weight_decay * phase.schedule.learning_rate == pytest.approx(decay, rel=1e-4)
 
 
 def test_adapt_moves_a_model_to_a_new_vocabulary_at_the_whole_rate(small, tmp_path):

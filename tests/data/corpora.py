@@ -67,7 +67,7 @@ def read(argument, **settings):
 
 
 def load(**settings):
-    return load_data(DataSettings(**settings), Group())
+    return load_data(DataSettings(**settings), Group(), stated=settings)
 
 
 def prepared(folder, *data, **settings):

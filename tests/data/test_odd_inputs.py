@@ -1,5 +1,6 @@
 """Every file under --data is read as what it is, or refused, or named in a warning. So is every setting."""
 
+import contextlib
 import gzip
 import json
 import shutil
@@ -230,7 +231,7 @@ def test_our_own_output_does_not_come_back_as_data(pattern, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("data", "settings", "warning"),
+    ("data", "settings", "refusal"),
     [
         ("prose.txt", {"text_column": "body"}, "--text-column has no effect"),
         ("documents.jsonl", {"document_break": "line"}, "--document-break has no effect"),
@@ -238,21 +239,23 @@ def test_our_own_output_does_not_come_back_as_data(pattern, tmp_path):
         ("prose.txt", {"eval_data": (str(SAMPLES / "hdf5"),), "held_out_share": 0.2}, "--held-out-share has no effect"),
         ("hdf5", {"mask_rate": 0.3}, "--mask-rate has no effect"),
         ("hdf5", {"deduplicate": True}, "--deduplicate has no effect"),
+        ("prose.txt", {"cased": True}, "--cased has no effect"),
+        ("prose.txt", {"vocab_size": 64}, "--vocab-size has no effect"),
         ("hdf5", {"encoding": "cp1252"}, "--encoding has no effect"),
         ("prose.txt", {"document_break": "line", "encoding": "utf-8-sig", "whole_word_masking": True}, None),
         ("documents.csv", {"data_format": "tsv", "text_column": "TEXT"}, None),
     ],
 )
-def test_a_setting_without_effect_gets_a_warning(data, settings, warning, caplog):
-    load(data=(str(SAMPLES / data),), **{"tokenizer": VOCABULARY} | settings)
-    assert warning in caplog.text if warning else "no effect" not in caplog.text
+def test_a_setting_without_effect_is_refused(data, settings, refusal):
+    with pytest.raises(UserError, match=refusal) if refusal else contextlib.nullcontext():
+        assert load(data=(str(SAMPLES / data),), **{"tokenizer": VOCABULARY} | settings).tokens
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"data_format": "csv"}, "--data-format csv is for files whose names do not tell"),
-        ({"no_header": True}, "--no-header is for CSV"),
+        ({"data_format": "csv"}, "--data-format has no effect: it is for files whose names do not tell"),
+        ({"no_header": True}, "--no-header has no effect: it is for CSV"),
         ({"tokenizer_type": "bpe", "tokenizer": VOCABULARY}, "given one, of the type wordpiece"),
         ({"keep_whitespace": True, "tokenizer": VOCABULARY}, "this one drops it"),
         ({"tokenizer_type": "bpe", "vocab_size": 100}, "at least 261"),

@@ -4,13 +4,10 @@ import pytest
 import torch
 
 from pretrain import Trainer
-from pretrain.cli.flags import parse
-from pretrain.config.settings import Settings
 from pretrain.engines import cuda_graphs
 from pretrain.engines.autograd import AutogradEngine
 from pretrain.parallel import Group
-from pretrain.run.setup import build_job
-from tests.helpers import cli, masked_lm_engine, metrics, random_batch, weigh
+from tests.helpers import cli, job_of, masked_lm_engine, metrics, random_batch, weigh
 from tests.model.test_parity import WORDS, make_model
 
 pytestmark = pytest.mark.gpu
@@ -56,7 +53,7 @@ def feed(no_passes):
 )
 def test_the_shapes_of_2000_steps_with_a_ramp_and_thinning_masks_are_mostly_replayed(batch, small, replayed, no_passes):
     flags = [*small, "--device=cuda", "--config=fast-2", "--max-seq-length=128", "--max-steps=2000", *batch.split()]
-    job = build_job(parse(Settings, flags), Group())
+    job = job_of(*flags)
     for job.trainer.steps in range(2000):
         (weighted,) = job.weigh(job.batches(job.trainer.steps))
         job.trainer.engine.backward(weighted, 1.0)

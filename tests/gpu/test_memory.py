@@ -8,14 +8,10 @@ import torch
 
 from pretrain import Trainer
 from pretrain.cli import dispatch
-from pretrain.cli.flags import parse
-from pretrain.config.settings import Settings
 from pretrain.errors import UserError
-from pretrain.parallel import Group
-from pretrain.run.setup import build_job
 from pretrain.tasks.runner import Runner
 from tests.engines.test_cuda_graphs import Spy
-from tests.helpers import SLOW_IF_SIMULATED, cli, metrics
+from tests.helpers import SLOW_IF_SIMULATED, cli, job_of, metrics
 from tests.model.tiny_configs import tiny_config
 from tests.published import printed, publish
 from tests.tasks import test_finetune, test_search
@@ -40,7 +36,7 @@ def test_the_default_micro_batch_fits_and_is_not_timid(case, flags, simulated, s
     (tmp_path / "config.json").write_text(json.dumps(config))
     simulated.memory = int((RUNTIME + (room := 250 << 20)) / 0.75)
     run = ["--model", tmp_path / "config.json", "--device=cuda", "--max-seq-length=256", "--global-batch-size=4096"]
-    job = build_job(parse(Settings, [*small, *map(str, run), "--document-break=file", *flags.split()]), Group())
+    job = job_of(*small, *map(str, run), "--document-break=file", *flags.split())
     simulated.memory, lasting = 80 << 30, simulated.allocated
     torch.cuda.reset_peak_memory_stats()
     job.trainer.accumulate(job.weigh(job.batches(0, job.micro_batch_size, 1))[0])

@@ -17,13 +17,9 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
-from pretrain.cli.flags import parse
-from pretrain.config.settings import Settings
-from pretrain.parallel import Group
-from pretrain.run.logging import dashboard
-from pretrain.run.logging.filled_masks import filled_masks
-from pretrain.run.setup import build_job
-from tests.helpers import BIN, cli, metrics, start
+from pretrain.run.observers import dashboard
+from pretrain.run.observers.filled_masks import filled_masks
+from tests.helpers import BIN, cli, job_of, metrics, start
 
 CURVE = (255, 112, 67)  # TensorBoard's colour for the first run
 
@@ -114,7 +110,7 @@ def test_users_text_stays_text(text):
 
 
 def test_examples_are_held_out_text_with_the_models_guesses(small):
-    job = build_job(parse(Settings, small), Group())
+    job = job_of(*small)
     tokenizer, held_out = job.data.tokenizer, job.data.eval_sets["held-out"]
     job.model.decoder[1].data[tokenizer.encode(["the"])[0]] = 100
     samples = []

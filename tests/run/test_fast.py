@@ -5,13 +5,9 @@ import random
 import pytest
 import transformers
 
-from pretrain.cli.flags import parse
-from pretrain.config.settings import Settings
 from pretrain.errors import UserError
-from pretrain.parallel import Group
-from pretrain.run.setup import build_job
 from tests.data.corpora import SAMPLES, held_out, write_documents, write_vocabulary
-from tests.helpers import cli, launch, metrics, padded, weights
+from tests.helpers import cli, job_of, launch, metrics, padded, weights
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +25,7 @@ def chain(tmp_path_factory):
 
 
 def job(flags):
-    return build_job(parse(Settings, flags), Group())
+    return job_of(*flags)
 
 
 @pytest.mark.parametrize("model", ["tiny", "mini", "modern-tiny", "modern-mini"])
@@ -45,10 +41,9 @@ def test_in_stock_transformers_the_start_already_reads_its_neighbours(chain, tmp
     assert accuracies["neighbours"] < 0.1 and accuracies["corpus"] > 0.4
 
 
-def test_a_modernbert_of_the_first_release_keeps_the_start_that_it_had(chain):
+def test_a_modernbert_starts_from_corpus_statistics_too(chain):
     flags = [*chain, "--model", "modern-tiny"]
-    old, plain, new = (job(flags + more).model for more in (["--conventions=1"], ["--weight-init=neighbours"], []))
-    assert old.decoder[0].equal(plain.decoder[0]) and not old.decoder[0].equal(new.decoder[0])
+    assert not job(flags).model.decoder[0].equal(job([*flags, "--weight-init=neighbours"]).model.decoder[0])
 
 
 def test_it_trains_on_more_masks_and_is_scored_on_the_usual_ones(chain):

@@ -76,7 +76,9 @@ def history(files):
     kept = {data for path, data in files.items() if path.match("model/model.safetensors") or path.name == "notes.txt"}
     # A row whose evaluation was cut short waits in its checkpoint, while the next job completes it.
     waiting = (
-        json.loads(data)["unfinished_row"] for path, data in files.items() if path.match("step-*/checkpoint.json")
+        json.loads(data)["observers"]["evaluation"]["unfinished_row"]
+        for path, data in files.items()
+        if path.match("step-*/checkpoint.json")
     )
     return kept | {(row["step"], row["seconds"]) for row in [*map(json.loads, lines), *waiting] if row}
 

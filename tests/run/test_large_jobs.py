@@ -5,11 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pretrain.cli.flags import parse
-from pretrain.config.settings import Settings
 from pretrain.parallel import Group
 from pretrain.parallel.reducer import Reducer, sums_well_in
-from pretrain.run.setup import build_job
+from tests.helpers import job_of
 
 
 def gradient(job, batches, times=1):
@@ -26,14 +24,14 @@ def gradient(job, batches, times=1):
     return found
 
 
-def job_of(*flags):
-    return build_job(parse(Settings, ["--device=cpu", "--dropout=0", "--vocab-size=2000", *flags]), Group())
+def large_job(*flags):
+    return job_of("--device=cpu", "--dropout=0", "--vocab-size=2000", *flags)
 
 
 @pytest.mark.parametrize("start", ["bert", "neighbours"])
 def test_one_sequence_of_a_batch_of_32768_x_512_keeps_its_fp16_gradient(start):
     flags = ["--model=small", "--max-seq-length=512", "--global-batch-size=1", f"--weight-init={start}"]
-    exact, narrow = (gradient(job, job.batches(0), 32768) for job in (job_of(*flags, "--fp32"), job_of(*flags)))
+    exact, narrow = (gradient(job, job.batches(0), 32768) for job in (large_job(*flags, "--fp32"), large_job(*flags)))
     gaps = {name: float((narrow[name] - exact[name]).norm() / exact[name].norm()) for name in exact}
     worst = max((gap, name) for name, gap in gaps.items() if not name.endswith("key.bias"))  # which has no gradient
     print(worst)
@@ -41,7 +39,7 @@ def test_one_sequence_of_a_batch_of_32768_x_512_keeps_its_fp16_gradient(start):
 
 
 def test_the_wire_holds_the_gradient_at_the_plain_loss_scale_whatever_the_batch():
-    job, sent = job_of("--global-batch-size=2"), []
+    job, sent = large_job("--global-batch-size=2"), []
     job.trainer.buffers.transport.all_reduce = lambda tensor: (sent.append(tensor.clone()), lambda: None)[1]
     job.group.size = 2
     job.trainer._reducer = Reducer(job.trainer.buffers, torch.float16)  # one rank has no wire
@@ -53,7 +51,7 @@ def test_the_wire_holds_the_gradient_at_the_plain_loss_scale_whatever_the_batch(
 @pytest.fixture(scope="module")
 def gradients_of_ranks():
     """[1024, some elements]: each rank has a sample of its own, and the sum is the step's gradient."""
-    job, rows = job_of("--fp32", "--global-batch-size=1", "--max-seq-length=32"), []
+    job, rows = large_job("--fp32", "--global-batch-size=1", "--max-seq-length=32"), []
     for rank in range(1024):
         rows.append(torch.cat([each.flatten()[::37] for each in gradient(job, job.batches(rank), 1024).values()]))
     return torch.stack(rows)

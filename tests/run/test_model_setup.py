@@ -73,12 +73,6 @@ def test_what_cannot_be_applied_is_refused(modern, change, message, tmp_path):
         cli("--init-from", modern, "--model", config, *SHORT, "--output-dir", tmp_path / "run")
 
 
-def test_the_first_conventions_keep_the_models_own_config_and_the_usual_objective(modern, tmp_path, caplog):
-    config = write(tmp_path / "c.json", MODERN | {"global_rope_theta": 500.0})
-    cli("--init-from", modern, "--model", config, "--conventions", 1, *SHORT, "--output-dir", tmp_path / "run")
-    assert saved(tmp_path / "run")["global_rope_theta"] == 160_000 and "no effect on global_rope_theta" in caplog.text
-
-
 @pytest.mark.parametrize("given", [{}, {"bos_token_id": 0, "eos_token_id": 2}])
 def test_robertas_token_ids_follow_its_tokenizer(given, tmp_path, monkeypatch):
     """Its run begins as the first release's did, which kept the ids of --model."""
@@ -108,8 +102,8 @@ def test_muon_leaves_an_untied_decoder_to_adam(tmp_path):
 def test_the_rotary_bases_have_flags(modern, tmp_path):
     flags = ["--init-from", modern, *SHORT, "--output-dir", tmp_path]
     cli(*flags, "--global-rope-theta", 1e6, "--local-rope-theta", 50, "--stop-at-step", 2)
-    with pytest.raises(UserError, match=r"--global-rope-theta 1000000\.0, not unset"):
-        cli(*flags)
+    with pytest.raises(UserError, match=r"--global-rope-theta 1000000\.0, not 7"):
+        cli(*flags, "--global-rope-theta", 7)
     cli("--config", tmp_path / "config.yaml")
     assert (saved(tmp_path)["global_rope_theta"], saved(tmp_path)["local_rope_theta"]) == (1e6, 50)
 
@@ -153,7 +147,7 @@ def test_a_run_that_is_continued_keeps_its_objective(small, tmp_path):
 
     cli(*small, "--objective", "mlm", "--max-steps", 2, "--output-dir", tmp_path / "first")
     assert objective("own", "--stop-at-step", 2) == objective("own") == "mlm"
-    assert objective("asked", "--objective", "mlm+nsp") == objective("old", "--conventions", 1) == "mlm+nsp"
+    assert objective("asked", "--objective", "mlm+nsp") == "mlm+nsp"
     shutil.rmtree(tmp_path / "first/checkpoints")
     assert objective("cleared") == "mlm"
 
@@ -188,7 +182,7 @@ def test_a_resume_needs_neither_the_model_folder_nor_the_tokenizer(how, tmp_path
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
 
 
-def test_a_model_or_a_tokenizer_that_has_changed_is_still_refused(tmp_path):
+def test_a_model_or_a_tokenizer_that_is_another_is_refused(tmp_path):
     config, words = write(tmp_path / "c.json", SMALL_MODEL), publish(tmp_path / "words")
     flags = ["--model", config, "--tokenizer", words, *SHORT, "--output-dir", tmp_path / "run"]
     cli(*flags, "--stop-at-step", 2)
@@ -199,9 +193,12 @@ def test_a_model_or_a_tokenizer_that_has_changed_is_still_refused(tmp_path):
     write(config, SMALL_MODEL | {"layer_norm_eps": 0.1})
     with pytest.raises(UserError, match=r"another --model \(layer_norm_eps"):
         cli(*flags)
-    publish(words, "roberta")
-    with pytest.raises(UserError, match="another tokenizer than --tokenizer"):
-        cli(*flags)
+    write(config, SMALL_MODEL)
+    with pytest.raises(UserError, match=r"another tokenizer \(--tokenizer"):
+        cli(*flags, "--tokenizer", publish(tmp_path / "other", "roberta"))
+    publish(words, "roberta")  # the run has its own copy
+    cli(*flags)
+    assert "[MASK]" in (tmp_path / "run" / "model" / "vocab.txt").read_text()
 
 
 @pytest.mark.parametrize(
@@ -234,11 +231,8 @@ def test_a_model_too_large_for_the_memory_is_refused_before_its_data_is_read(com
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        (["--weight-init", "corpus"], "--weight-init corpus has no effect"),
-        (["--head-steps", 5], "--head-steps has no effect"),
         (["--resize", "--model", MODERN], "--resize has no effect"),
         (["--model", MODERN | {"hiden_dropout": 0.3, "use_cache": True}], "no effect on ModernBERT: hiden_dropout\n"),
-        (["--model", MODERN | {"global_attn_every_n_layers": 1}, "--local-rope-theta", 9], "has no local layer"),
     ],
 )
 def test_a_setting_without_effect_gets_a_warning(modern, flags, warning, tmp_path, caplog):
@@ -251,9 +245,22 @@ def test_a_setting_without_effect_gets_a_warning(modern, flags, warning, tmp_pat
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--weight-init", "corpus"], "--weight-init has no effect when the weights come from --init-from"),
+        (["--model", MODERN | {"global_attn_every_n_layers": 1}, "--local-rope-theta", 9], "no local layer"),
+    ],
+)
+def test_a_flag_that_this_model_cannot_use_is_refused(modern, flags, message, tmp_path):
+    flags = [write(tmp_path / "c.json", each) if isinstance(each, dict) else each for each in flags]
+    with pytest.raises(UserError, match=message):
+        cli("--init-from", modern, *flags, *SHORT, "--output-dir", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
         (["--new-tokenizer"], "--new-tokenizer needs --init-from"),
         (["--resize", "--model", "mini"], "--resize needs --init-from"),
-        (["--head-steps", 3], "--head-steps needs --init-from"),
+        (["--head-steps", 3], "--head-steps has no effect without --init-from"),
         (["--global-rope-theta", 5], "are for ModernBERT"),
         (["--max-positions", 64], "beyond the model's 64 positions"),
         (["--init-from", "any", "--new-tokenizer", "--extend-vocab", 3], "not both"),

@@ -15,7 +15,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pretrain.errors import UserError
-from pretrain.run.logging.sinks import JsonLines, TensorBoard
+from pretrain.run.observers.metrics_file import MetricsFile
+from pretrain.run.observers.tensorboard import TensorBoard
 from tests.cluster.faults import Rig, checkpoints, status
 from tests.helpers import ROOT, cli, finish, metrics, start, weights
 
@@ -173,11 +174,11 @@ def test_a_row_that_was_cut_short_does_not_stop_a_resume(flags, unbroken, tmp_pa
 
 
 def test_logs_that_fail_cost_no_step_and_rows_wait_for_room(flags, unbroken, tmp_path, monkeypatch, caplog):
-    tries, write = iter(range(100)), JsonLines._write
+    tries, write = iter(range(100)), MetricsFile._write
     monkeypatch.setattr(
-        JsonLines, "_write", lambda self: open("/dev/full/x").close() if 3 < next(tries) < 17 else write(self)
+        MetricsFile, "_write", lambda self: open("/dev/full/x").close() if 3 < next(tries) < 17 else write(self)
     )
-    monkeypatch.setattr(TensorBoard, "add_summary", lambda *_: 1 / 0)
+    monkeypatch.setattr(TensorBoard, "_add", lambda *_: 1 / 0)
     cli(*flags, "--output-dir", tmp_path)
     assert weights(tmp_path) == weights(unbroken) and metrics(tmp_path, "loss") == metrics(unbroken, "loss")
     assert caplog.text.count("but training goes on") == 2
@@ -223,18 +224,17 @@ def test_a_model_that_scores_all_words_alike_is_not_right(run, capsys):
 def test_a_run_that_starts_from_another_has_an_order_of_its_own(flags, run, tmp_path, source):
     if source == "exported":
         cli("export", run, "--output-dir", tmp_path / source)
-    for name, more in {"new": [], "again": ["--stop-at-step", 7], "first release": ["--conventions", 1]}.items():
+    (same := tmp_path / "same.yaml").write_text("new_sample_order: false")
+    for name, more in {"new": [], "again": ["--stop-at-step", 7], "same": ["--config", same]}.items():
         cli(*flags, "--init-from", tmp_path / source, "--output-dir", tmp_path / name, *more)
     cli("--config", tmp_path / "again" / "config.yaml")
-    assert (
-        metrics(tmp_path / "first release", "tokens") == metrics(run, "tokens") != metrics(tmp_path / "new", "tokens")
-    )
+    assert metrics(tmp_path / "same", "tokens") == metrics(run, "tokens") != metrics(tmp_path / "new", "tokens")
     assert weights(tmp_path / "again") == weights(tmp_path / "new")
 
 
 def test_a_changed_schedule_is_compared_with_the_rate_that_the_run_had(flags, tmp_path, caplog):
     cli(*flags, "--output-dir", tmp_path, "--lr-schedule", "constant", "--fp32")
-    cli(*flags, "--output-dir", tmp_path, "--resume-from", 20, "--max-steps", 37, "--fp32")
+    cli(*flags, "--output-dir", tmp_path, "--resume-from", 20, "--lr-schedule", "linear", "--max-steps", 37, "--fp32")
     assert "the next learning rate is 0.001 instead of 0.002" in caplog.text
 
 
@@ -242,17 +242,34 @@ def test_a_changed_schedule_is_compared_with_the_rate_that_the_run_had(flags, tm
     ("more", "words"),
     [
         (["--lr-power", 2], "--lr-power has no effect"),
-        (["--bf16", "--loss-scale", 8], "--loss-scale has no effect"),
-        (["--fp32", "--allreduce-16-bit"], "--allreduce-16-bit has no effect"),
+        (["--decay-proportion", 0.5], "--decay-proportion has no effect"),
         (["--decay-shape", "1-sqrt"], "--decay-shape has no effect"),
-        (["--warmup-steps", 31], "the warmup is longer than the run"),
-        (["--stop-at-step", 31], "--stop-at-step has no effect"),
     ],
 )
-def test_a_setting_without_effect_is_named(flags, tmp_path, caplog, more, words):
+def test_a_flag_without_effect_is_refused_for_a_new_run_only(flags, run, tmp_path, more, words):
+    with pytest.raises(UserError, match=words):
+        cli(*flags, "--output-dir", tmp_path / "new", *more)
+    assert not (tmp_path / "new").exists()
+    assert cli(*flags, "--output-dir", run, "--resume-from", 20, "--stop-at-step", 21, *more) == 0
+
+
+def test_a_file_may_hold_a_setting_that_a_flag_leaves_without_effect(flags, tmp_path):
+    (config := tmp_path / "base.yaml").write_text("lr_schedule: polynomial\nlr_power: 2")
+    assert (
+        cli(*flags, "--config", config, "--lr-schedule", "cosine", "--max-steps", 1, "--output-dir", tmp_path / "a")
+        == 0
+    )
+
+
+def test_a_warmup_beyond_the_run_gets_a_warning(flags, tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
-        cli(*flags, "--output-dir", tmp_path, "--max-steps", 2, *more)
-    assert [words in record.message for record in caplog.records] == [True]
+        cli(*flags, "--output-dir", tmp_path, "--max-steps", 2, "--warmup-steps", 31)
+    assert ["the warmup is longer than the run" in record.message for record in caplog.records] == [True]
+
+
+def test_a_rollback_that_changes_nothing_says_so(flags, run, caplog):
+    cli("--output-dir", run, "--resume-from", 20, "--stop-at-step", 21)
+    assert "this rollback changes no setting" in caplog.text
 
 
 @pytest.mark.parametrize("command", [[], ["check"]])

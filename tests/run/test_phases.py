@@ -12,16 +12,15 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.cli.flags import parse
 from pretrain.commands.check import memory, timing
-from pretrain.config.settings import Plan, Settings
+from pretrain.config.request import Request
 from pretrain.data.sampling.mixture import Mixture
 from pretrain.errors import UserError
 from pretrain.parallel import Group
-from pretrain.plan.timeline import Timeline
-from pretrain.run import budget, loop
+from pretrain.plan.phase import lay_out
+from pretrain.run import budget, evaluator
 from pretrain.run.setup import build_job
-from tests.helpers import SMALL_MODEL, cli, launch, metrics, weights
+from tests.helpers import SMALL_MODEL, cli, job_of, launch, metrics, request, weights
 
 RESULTS = ("step", "phase", "loss", "learning_rate", "loss_scale", "tokens", "total_tokens", "eval_mlm_loss")
 
@@ -113,7 +112,7 @@ def test_rotary_bases_follow_the_phases_across_any_stop(config, tmp_path, monkey
     assert list(map(bases, saved)) == [(5, 1e4), (900, 1e4), (900, 3)]
 
     with monkeypatch.context() as patch:  # the first phase's last evaluation is left to the next job
-        patch.setattr(loop, "score", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
+        patch.setattr(evaluator, "score", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
         code = cli(*config(*phases), *more, broken := tmp_path / "broken")
     assert code == 75
     for stop in (4, 6, 7, 8):
@@ -140,7 +139,7 @@ def test_rotary_bases_follow_the_phases_across_any_stop(config, tmp_path, monkey
 
 
 def test_the_mask_rate_ramps(config, texts):
-    job = build_job(parse(Settings, list(map(str, config(*three(texts))))), Group())
+    job = job_of(*config(*three(texts)))
     shares = [len(batch.labels) / batch.tokens for step in range(4, 10) for batch in job.batches(step, 200, 1)]
     assert shares == pytest.approx([0.13, 0.38, 0.28, 0.19, 0.1, 0.13], abs=0.025)
 
@@ -213,10 +212,10 @@ def test_lengths_and_warmups_in_tokens(small, tmp_path):
 def drawn(job, steps):
     """The source and the number of every sample."""
     for step in steps:
-        phase = job.timeline.phase(step)
+        phase = job.plan.phase(step)
         first, count = phase.samples(step)
         source, numbers, _ = job._orders[phase.index].locate(first + np.arange(count))
-        blend = job.blends[phase.index]
+        blend = job.inputs.blends[phase.index]
         yield from ((blend.names[s], len(blend.sources[s]), n) for s, n in zip(source, numbers, strict=True))
 
 
@@ -232,7 +231,7 @@ def test_no_sample_repeats_before_its_source_has_given_all(small, texts, data):
         return {"data": texts if is_first else chosen, **({"data_temperature": 2} if is_first else how), **sizes}
 
     phases = [phase(number == 0) for number in range(data.draw(st.integers(2, 4)))]
-    job = build_job(Settings(**parse(Settings, small).model_dump(exclude_unset=True), phases=phases), Group())
+    job = build_job(Request.of(request(*small).flags | {"phases": phases}), Group())
     seen = {}
     for name, size, number in drawn(job, range(job.plan.max_steps)):
         if len(epoch := seen.setdefault(name, set())) == size:
@@ -242,9 +241,11 @@ def test_no_sample_repeats_before_its_source_has_given_all(small, texts, data):
 
 
 def test_temperature_evens_the_sources_out(config, texts):
-    job = build_job(parse(Settings, list(map(str, config(data=texts, data_temperature=2)))), Group())
+    job = job_of(*config(data=texts, data_temperature=2))
     counts, sizes = Counter(name for name, _, _ in drawn(job, range(300))), np.array([len(s) for s in job.data.sources])
-    assert [counts[name] for name in job.blends[0].names] == pytest.approx(3000 * sizes**0.5 / sum(sizes**0.5), abs=2)
+    assert [counts[name] for name in job.inputs.blends[0].names] == pytest.approx(
+        3000 * sizes**0.5 / sum(sizes**0.5), abs=2
+    )
 
 
 def test_a_mixture_of_billions_counts_exactly():
@@ -358,9 +359,8 @@ def test_a_decay_branch_keeps_to_a_batch_ramp(config, tmp_path, is_phased, step,
     branch = ["--branch-from", tmp_path / "parent", "--lr-schedule", "wsd", "--max-steps", 12, *flags]
     for stop in (["--stop-at-step", step + 1], []):
         cli(*branch, *stop, "--output-dir", run := tmp_path / "branch")
-    stored = parse(Settings, ["--config", str(run / "config.yaml")])
-    timeline = Timeline(Plan.model_validate(stored.model_dump() | {"max_steps": 12}))
-    assert [timeline.phase(each).samples(each)[1] for each in range(step, 12)] == batches
+    phases = lay_out(json.loads(max(run.glob("checkpoints/*/checkpoint.json")).read_text())["settings"])
+    assert [phases[-1].samples(each)[1] for each in range(step, 12)] == batches
     left = [sum(batches[each:]) / sum(batches) for each in range(len(batches))]
     assert metrics(run, "learning_rate") == pytest.approx([1e-3 * each for each in left])
 
@@ -418,7 +418,9 @@ def test_a_budget_ends_on_time_though_the_pace_changes_and_can_be_repeated(confi
     for more in (["--stop-at-step", 50], [], []):
         cli(*flags, "--budget-minutes", 1, "--output-dir", run := tmp_path / "run", *more)
     rows, stored = metrics(run), yaml.safe_load((run / "config.yaml").read_text())
-    spent = json.loads(max(run.glob("checkpoints/*/checkpoint.json")).read_text())["budget"]["seconds_spent"]
+    spent = json.loads(max(run.glob("checkpoints/*/checkpoint.json")).read_text())["observers"]["budget"][
+        "seconds_spent"
+    ]
     assert spent == pytest.approx(60, rel=0.04) and rows[-1]["learning_rate"] == pytest.approx(2e-4, abs=8e-5)
     assert stored["budget_minutes"] is None and 0 < len(stored["earlier_lengths"]) < 25
     assert not phased or 0.15 < metrics(run, "phase").count(2) / len(rows) < 0.35

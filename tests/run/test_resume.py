@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pretrain.errors import UserError
-from pretrain.run.logging.run_logger import RunLogger
-from pretrain.run.loop import Loop
+from pretrain.run.evaluator import Evaluator
+from pretrain.run.observers.health import Health
 from pretrain.run.supervision.watchdog import Watchdog
 from tests.helpers import cli, launch, metrics, weights
 
@@ -181,8 +181,8 @@ def test_a_run_outlives_the_folder_that_it_began_from(flags, unbroken, tmp_path,
 
 def test_a_best_checkpoint_whose_evaluation_was_cut_short_is_kept(flags, tmp_path, monkeypatch):
     losses = iter([None, 1.0, 2.0, 3.0])  # None is what a signal leaves
-    monkeypatch.setattr(Loop, "_evaluate", lambda _: (loss := next(losses)) and {"eval_mlm_loss": loss})
-    monkeypatch.setattr(RunLogger, "step", lambda self, row, **_: setattr(self._job.state, "healthy_step", row["step"]))
+    monkeypatch.setattr(Evaluator, "evaluate", lambda _: (loss := next(losses)) and {"eval_mlm_loss": loss})
+    monkeypatch.setattr(Health, "observe", lambda self, row: setattr(self, "healthy_step", row["step"]))
     run = [*flags, "--keep-every", 100, "--keep-last", 1, "--checkpoint-every", 2, "--output-dir", tmp_path]
     cli(*run, "--stop-at-step", 6)
     cli(*run, "--stop-at-step", 13)

@@ -16,11 +16,21 @@ import transformers
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.helpers import cli, metrics
+from pretrain.cli.flags import choices_of
+from pretrain.config import yaml_files
+from pretrain.config.resume_rules import OnResume
+from pretrain.config.settings import Settings, settings_with
+from pretrain.errors import UserError
+from pretrain.plan import resolve
+from pretrain.plan.plan import Plan
+from pretrain.store import checkpoints
+from pretrain.store.run_folder import RunFolder
+from tests.helpers import cli, metrics, weights
 
 HERE = Path(__file__).parent
 NAMES = sorted(path.name for path in HERE.glob("v*"))
 OTHER_FILES = "v1-other-files"  # today's code finds other files in its folder, so only its cache has its samples
+CAPITALS = "v1-capitals"  # today's code reads its vocab.txt as cased, so only its checkpoint has its tokenizer
 BUDGET = "v2-budget"  # its own command chooses a length by the clock
 INPUTS = ("--data", "--model", "--tokenizer", "--teacher")
 
@@ -46,15 +56,7 @@ class Stored:
         return text.replace(self._made_in, str(self.folder))
 
     def resuming(self, way):
-        """The arguments that resume the run. A resume refuses another --init-from, so that path is not moved."""
-        parent = f"{self._made_in}/parent"
-        if way == "config":
-            self.config.write_text(
-                self.config.read_text().replace(f"init_from: {self._moved(parent)}", f"init_from: {parent}")
-            )
-            return ["--config", self.config]
-        before = ["", *self._original]
-        return [parent if flag == "--init-from" else word for flag, word in zip(before, self.command, strict=False)]
+        return ["--config", self.config] if way == "config" else self.command
 
     def inputs(self):
         """The part of the command that says where its files are."""
@@ -121,7 +123,7 @@ def test_a_run_resumes_to_the_unbroken_losses(stored, way, stops):
         assert [event.step for event in events] == list(range(1, 13))
 
 
-@pytest.mark.parametrize("stored", cases(leave_out=[OTHER_FILES]), indirect=True)
+@pytest.mark.parametrize("stored", cases(leave_out=[OTHER_FILES, CAPITALS]), indirect=True)
 def test_its_config_repeats_a_run_in_a_new_folder(stored):
     anew = stored.folder / "anew"
     cli("--config", stored.config, "--output-dir", anew)
@@ -135,14 +137,14 @@ def test_its_config_repeats_a_run_in_a_new_folder(stored):
 @pytest.mark.parametrize("way", ["config", "command"])
 @pytest.mark.parametrize("stored", [OTHER_FILES], indirect=True)
 def test_a_run_whose_samples_cannot_be_rebuilt_goes_on_from_its_weights_and_says_so(stored, way, caplog):
-    def weights(step):
+    def saved(step):
         return load_file(stored.run / "checkpoints" / f"step-{step:08d}" / "model.safetensors")
 
-    before = {name: tensor.clone() for name, tensor in weights(stored.step).items()}
+    before = {name: tensor.clone() for name, tensor in saved(stored.step).items()}
     cli(*stored.resuming(way), "--stop-at-step", stored.step + 1)
     warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     # One update of Adam moves a weight by about the learning rate at most.
-    moved = max((tensor - before[name]).abs().max() for name, tensor in weights(stored.step + 1).items())
+    moved = max((tensor - before[name]).abs().max() for name, tensor in saved(stored.step + 1).items())
     assert 0 < moved < 1.5 * metrics(stored.run)[-1]["learning_rate"]
     cli(*stored.resuming(way))
     stored.assert_went_on()
@@ -168,3 +170,60 @@ def test_the_run_is_reported(stored, capsys):
 def test_the_run_is_exported(stored):
     cli("export", stored.run, "--output-dir", stored.folder / "exported")
     assert transformers.AutoModelForPreTraining.from_pretrained(stored.folder / "exported").config.hidden_size == 8
+
+
+def _other(default, field):
+    """Another value than this default, which the setting accepts."""
+    if choices := [each for each in choices_of(field) if each != default and not isinstance(default, tuple)]:
+        return choices[0]
+    if isinstance(default, bool):
+        return not default
+    return type(default)(default / 2 or 1) if isinstance(default, int | float) else default
+
+
+@pytest.fixture
+def other_defaults(monkeypatch):
+    """As a later release might have them: every default that is a number, a switch or a choice, and every rule."""
+    named = {"objective": "mlm", "text_column": "body", "encoding": "cp1252", "dropout": 0.3, "final_mask_rate": 0.5}
+    for name, field in Settings.model_fields.items():
+        monkeypatch.setattr(field, "default", named.get(name) or _other(field.default, field))
+    monkeypatch.setattr(resolve, "usual_learning_rate", lambda *_: 0.5)
+    monkeypatch.setattr(resolve, "_generator_width", lambda _: 128)
+    monkeypatch.setattr(resolve, "_order_seed", lambda *_: 7)
+    assert resolve._defaults({})["beta1"] == 0.45 and resolve._defaults({})["optimizer"] == "stable-adamw"
+
+
+@pytest.mark.parametrize("stored", cases(), indirect=True)
+def test_no_default_reaches_a_stored_run(stored, other_defaults):
+    cli(*stored.resuming("config" if stored.name == BUDGET else "command"))
+    assert_losses(stored.run, stored.unbroken)
+
+
+def test_a_run_goes_on_by_its_folder_alone_whatever_the_defaults_and_its_recipe_become(
+    small, tmp_path, request, monkeypatch
+):
+    flags = [*small, "--config", "fast-2", "--max-steps", 8, "--output-dir"]
+    cli(*flags, tmp_path / "whole")
+    cli(*flags, broken := tmp_path / "broken", "--stop-at-step", 2)
+    request.getfixturevalue("other_defaults")
+    (tmp_path / "fast-2.yaml").write_text("optimizer: lamb")
+    monkeypatch.setattr(yaml_files, "_RECIPES", tmp_path)
+    cli(*flags, broken, "--stop-at-step", 4)
+    cli("--output-dir", broken)
+    cli("--config", broken / "config.yaml", "--output-dir", tmp_path / "repeated")
+    assert weights(broken) == weights(tmp_path / "whole") == weights(tmp_path / "repeated")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_migrations_give_every_setting_a_value(name):
+    """This fails when a setting is added without a migration."""
+    record = checkpoints.newest(RunFolder(HERE / name / "run")).record
+    assert record["settings"].keys() == Settings.model_fields.keys() - set(settings_with(OnResume.THIS_START))
+    assert Plan.load(record).stored().items() <= record.items()
+
+
+@pytest.mark.parametrize("stored", ["v1-raw+cache", "v1-raw"], indirect=True)
+def test_other_data_is_refused_though_the_run_had_other_readers(stored):
+    (other := stored.folder / "other.txt").write_text((stored.folder / "prose.txt").read_text()[200:])
+    with pytest.raises(UserError, match=r"other data \(--data"):
+        cli(*stored.resuming("config"), "--data", other)

@@ -14,15 +14,14 @@ from hypothesis import strategies as st
 
 from pretrain.commands.check import memory, ranks, timing
 from pretrain.commands.check.schedule import Schedule
-from pretrain.config.settings import Settings
+from pretrain.config.settings import OutputSettings
 from pretrain.engines.autograd import AutogradEngine
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.parallel import memory_limits as limits
 from pretrain.parallel.transport import Transport
-from pretrain.run.setup import build_job
 from pretrain.store.lock import Lock
-from tests.helpers import ROOT, SMALL_MODEL, cli, finish, hub_model, launch, start
+from tests.helpers import ROOT, SMALL_MODEL, cli, finish, hub_model, job_of, launch, start
 
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
@@ -129,10 +128,9 @@ def test_a_step_of_thousands_of_micro_batches_is_not_run_whole(check, monkeypatc
 
 def test_a_shortened_step_is_scaled_by_its_micro_batches_alone(small, monkeypatch):
     """On a clock that moves 1 for a micro-batch and 100 for an update."""
-    from pretrain.cli.flags import parse
 
     flags = [*small, "--global-batch-size", "100", "--micro-batch-size", "2"]
-    job, clock = build_job(parse(Settings, flags), Group()), []
+    job, clock = job_of(*flags), []
     for name, cost in (("accumulate", 1), ("update", 100)):
         real = getattr(job.trainer, name)
         monkeypatch.setattr(
@@ -201,15 +199,16 @@ INTERVAL = st.none() | st.integers(1, 30)
 @given(st.integers(0, 50), st.integers(1, 100), st.integers(1, 30), INTERVAL, INTERVAL)
 def test_evaluations_and_saves_are_counted_as_the_loop_would(first, steps, eval_every, checkpoint_every, keep_every):
     last = first + steps
-    settings = Settings(max_steps=last, eval_every=eval_every, checkpoint_every=checkpoint_every, keep_every=keep_every)
+    settings = OutputSettings(eval_every=eval_every, checkpoint_every=checkpoint_every, keep_every=keep_every)
+    schedule = Schedule(settings, first, last, finishes=True, evaluates_first=False)
 
     def count(*intervals):
         falls = (any(each and step % each == 0 for each in intervals) for step in range(first + 1, last))
         return sum(falls) + 1
 
-    assert Schedule(settings, first).evaluations == count(eval_every)
-    assert Schedule(settings, first).saves(0.01) == count(eval_every, checkpoint_every, keep_every)
-    assert Schedule(settings, first).saves(3600) >= steps
+    assert schedule.evaluations == count(eval_every)
+    assert schedule.saves(0.01) == count(eval_every, checkpoint_every, keep_every)
+    assert schedule.saves(3600) >= steps
 
 
 @pytest.mark.long

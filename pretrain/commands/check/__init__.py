@@ -1,7 +1,8 @@
 """The `check` command: a rehearsal with the run's own code, which leaves no files but those in the cache."""
 
-from pretrain.cli.flags import Usage, parse
+from pretrain.cli.flags import Usage, given_flags
 from pretrain.commands import train
+from pretrain.config.request import Request
 from pretrain.config.settings import Settings
 from pretrain.parallel import Group
 
@@ -13,7 +14,7 @@ USAGE = Usage(
 
 
 def main(argv: list[str], group: Group) -> int:
-    settings = parse(Settings, argv, USAGE)
+    request = Request.of(*given_flags(Settings, argv, USAGE))
     from pretrain.commands.check.rehearsal import check
 
-    return check(settings, group)
+    return check(request, group)

@@ -13,11 +13,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from pretrain.config.settings import Settings
 from pretrain.errors import UserError
-from pretrain.model import ModelConfig, build_model
-from pretrain.model.size import copies_in_training
-from pretrain.parallel import Group
 from pretrain.parallel.memory_limits import node_limit
 from pretrain.run.job import Job
 from pretrain.units import counted, size
@@ -70,30 +66,6 @@ class Memory:
         )
 
 
-def require_room_for_weights(settings: Settings, group: Group, config: ModelConfig) -> None:
-    """Collective. A floor, so that a model far too large is refused before building it gets this process killed."""
-
-    def count() -> int:
-        is_sized = "vocab_size" in config.model_fields_set  # otherwise the data has yet to decide it
-        sized = config if is_sized else config.model_copy(update={"vocab_size": 64})
-        with torch.device("meta"):
-            return sum(parameter.numel() for parameter in build_model(sized).parameters())
-
-    def compare() -> None:
-        copies = copies_in_training(settings.zero, group.size)
-        on_gpu = settings.device != "cpu" and torch.cuda.is_available()
-        need = 4 * parameters * (group.local_size * (1 if on_gpu else copies) + 3 * (group.rank == 0))
-        limit, set_by = node_limit(0)
-        if need > limit:
-            raise UserError(
-                f"the weights and the optimizer alone need {size(need)} on {group.hosts[group.rank]}, but {set_by} is "
-                f"{size(limit)}: ask for more memory, or choose a smaller --model"
-            )
-
-    parameters = group.on_root(count)
-    group.each(compare)
-
-
 class Gauge:
     """Make it once everything that lasts is allocated. Every method is collective."""
 
@@ -123,10 +95,10 @@ class Gauge:
         """After whole steps, an evaluation and a save. Small plans are then outgrown, to see what a sample costs."""
         job = self._job
         samples, peak = job.micro_batch_size, self._peak()
-        full = samples * job.phase.settings.max_seq_length
+        full = samples * job.phase.data.max_seq_length
         peak = max(peak, self._probes[-1][1] + (full - self._probes[-1][0]) * self._per_token)
         host = _peak_resident() if self._on_gpu else peak
-        while samples * job.phase.settings.max_seq_length < _MOST_TOKENS and self._is_blurred():
+        while samples * job.phase.data.max_seq_length < _MOST_TOKENS and self._is_blurred():
             if (following := self._safe(2 * samples)) < 2 * samples:
                 break
             self._probe(samples := following)
@@ -141,12 +113,12 @@ class Gauge:
 
     def _at(self, samples: int) -> Memory:
         tokens, peak = self._probes[-1]
-        peak += max(0, samples * self._job.phase.settings.max_seq_length - tokens) * self._per_token
+        peak += max(0, samples * self._job.phase.data.max_seq_length - tokens) * self._per_token
         return self._memory(samples, peak, _peak_resident() if self._on_gpu else peak)
 
     def _memory(self, samples: int, peak: float, host: float) -> Memory:
         """`peak` is of the device that computes, and `host` of this process."""
-        group, settings = self._job.group, self._job.phase.settings
+        group, settings = self._job.group, self._job.phase.data
         name, per_sample = group.hosts[group.rank], self._per_token * settings.max_seq_length
         host += _AHEAD_BYTES * self._job.largest_batch / group.size * settings.max_seq_length
         now = psutil.Process().memory_info()

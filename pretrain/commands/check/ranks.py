@@ -25,7 +25,7 @@ def describe_launch(group: Group) -> str:
 
 def waste(job: Job) -> list[str]:
     """Hardware that the run would be given and leave idle, or lack."""
-    group, settings, notes = job.group, job.plan, []
+    group, settings, notes = job.group, job.plan.first.batch, []
     if group.size < (tasks := int(os.environ.get("SLURM_NTASKS", 1))):
         notes.append(
             f"Slurm has granted {tasks} tasks, but this command has {group.size}: start it with srun or mpirun"

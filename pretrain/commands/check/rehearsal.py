@@ -10,19 +10,18 @@ from pathlib import Path
 import psutil
 
 from pretrain.commands.check import ranks, storage
-from pretrain.commands.check.memory import Gauge, Memory, require_room_for_weights
+from pretrain.commands.check.memory import Gauge, Memory
 from pretrain.commands.check.schedule import Schedule
 from pretrain.commands.check.timing import Pace, time_evaluation, time_steps
-from pretrain.config.settings import Settings
+from pretrain.config.request import Request
 from pretrain.data.corpus.checks import unknown_rate
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.parallel.backends import nccl
-from pretrain.run.checkpoints.async_save import CheckpointWriter
-from pretrain.run.checkpoints.resume import agree_on_checkpoint, carried_over
+from pretrain.plan.resume import find_stored_run
+from pretrain.run import console
+from pretrain.run.checkpoints.writer import CheckpointWriter
 from pretrain.run.job import Job
-from pretrain.run.logging import console
-from pretrain.run.model_setup import choose_start
 from pretrain.run.setup import build_job
 from pretrain.run.supervision.signals import INTERRUPTED, Signals
 from pretrain.run.supervision.watchdog import Watchdog, watch_start_up
@@ -35,45 +34,39 @@ log = logging.getLogger(__name__)
 _MANY_EPOCHS = 100
 
 
-def check(settings: Settings, group: Group) -> int:
+def check(request: Request, group: Group) -> int:
     """Collective. Returns the exit code."""
     with nccl.logged() as nccl_network:
-        return _check(settings, group, nccl_network)
+        return _check(request, group, nccl_network)
 
 
-def _check(settings: Settings, group: Group, nccl_network: Callable[[], str | None]) -> int:
+def _check(request: Request, group: Group, nccl_network: Callable[[], str | None]) -> int:
     import_seconds = time.time() - psutil.Process().create_time()
-    folder = RunFolder(settings.output_dir)
+    folder = RunFolder(request.output_dir)
     _say(group, "Launch", ranks.describe_launch(group))
     place = Path(group.on_root(lambda: str(storage.nearest_folder(folder))))
     started = time.perf_counter()
-    checkpoint = agree_on_checkpoint(folder, settings, group)
+    stored = find_stored_run(request, group)
     verify_seconds = time.perf_counter() - started
-    if checkpoint is None:
-        group.on_root(lambda: require_clients(settings))
-    _say(group, "Output", f"{folder.path}: {f'resumes from step {checkpoint.step:,}' if checkpoint else 'a new run'}")
+    if stored is None:
+        group.on_root(lambda: require_clients(request))
+    plans = f"resumes from step {stored.checkpoint.step:,}" if stored else "a new run"
+    _say(group, "Output", f"{folder.path}: {plans}")
 
     scratch = RunFolder(place / f".pretrain-check-{group.on_root(lambda: uuid.uuid4().hex[:8])}")
-    with watch_start_up(group, place, settings.stall_timeout, f"{scratch.path.name}.alive-"):
-        require_room_for_weights(
-            settings,
-            group,
-            choose_start(
-                carried_over(settings, checkpoint.state if checkpoint else None).in_phase(0), checkpoint, group
-            ).config,
-        )
+    with watch_start_up(group, place, request.setting("stall_timeout"), f"{scratch.path.name}.alive-"):
         started = time.perf_counter()
-        job = build_job(settings, group, checkpoint)
+        job = build_job(request, group, stored)
     # The run will find its corpus in the cache.
-    start_seconds = import_seconds + verify_seconds + time.perf_counter() - started - job.data_seconds
+    start_seconds = import_seconds + verify_seconds + time.perf_counter() - started - job.inputs.data_seconds
     _describe(job)
-    if checkpoint:
-        console.resuming(job, checkpoint)
-    schedule = Schedule(job.plan, job.trainer.steps)
+    if stored:
+        console.resuming(job, stored)
+    schedule = Schedule.of(job)
     if schedule.steps == 0:
         _say(group, "Ready", f"but the run has already reached step {schedule.last:,}, so it has nothing to train")
         return 0
-    with Watchdog(group, scratch.path.with_suffix(".stall"), settings.stall_timeout, lambda _: None) as watchdog:
+    with Watchdog(group, scratch.path.with_suffix(".stall"), job.plan.output.stall_timeout, lambda _: None) as watchdog:
         if group.size > 1:
             _say(group, "Network", ranks.try_collectives(job, nccl_network))
         return _rehearse(job, schedule, folder, scratch, watchdog, start_seconds)
@@ -82,12 +75,12 @@ def _check(settings: Settings, group: Group, nccl_network: Callable[[], str | No
 def _rehearse(
     job: Job, schedule: Schedule, folder: RunFolder, scratch: RunFolder, watchdog: Watchdog, start_seconds: float
 ) -> int:
-    group, settings, place = job.group, job.plan, scratch.path.parent
+    group, settings, place = job.group, job.limits, scratch.path.parent
     started = time.perf_counter()
-    writer = CheckpointWriter(job.trainer, job.model, job.data.tokenizer, scratch, 1)  # its copies count as memory
+    writer = CheckpointWriter(job.trainer, job.model, job.data.tokenizer, scratch)  # its copies count as memory
     start_seconds += time.perf_counter() - started
     evaluation, paces = time_evaluation(job), []
-    for phase in job.timeline.phases:
+    for phase in job.plan.phases:
         steps = min(phase.end, schedule.last) - max(phase.first_step, schedule.first)
         if phase.end > schedule.first:  # even beyond --stop-at-step, since a later job would meet it
             job.begin(phase.first_step)
@@ -130,7 +123,7 @@ def _rehearse(
 
 def _rehearse_phase(job: Job, watchdog: Watchdog) -> tuple[Pace, float]:
     """Also returns what its first step takes beyond the others."""
-    if has_phases := len(job.timeline.phases) > 1:
+    if has_phases := len(job.plan.phases) > 1:
         _say(job.group, "Phase", str(job.phase.index + 1))
     try:
         gauge = Gauge(job)
@@ -157,11 +150,7 @@ def _describe(job: Job) -> None:
     unknown = unknown_rate(data.token_counts, data.tokenizer)
     _say(group, "Text", f"{unknown:.2%} of the tokens are unknown to the tokenizer; evaluation on {sets}")
     notes = ranks.waste(job)
-    if (
-        epochs := max(
-            each.ramp.samples(each.steps) / job.blends[each.index].samples_per_epoch for each in job.timeline.phases
-        )
-    ) > _MANY_EPOCHS:
+    if (epochs := max(map(job.epochs, job.plan.phases))) > _MANY_EPOCHS:
         notes.append(f"{epochs:,.0f} epochs are likely to overfit: add text, or shorten the run")
     for note in notes:
         log.warning("%s", note)

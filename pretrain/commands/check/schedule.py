@@ -3,8 +3,10 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Self
 
-from pretrain.config.settings import Plan
+from pretrain.config.settings import OutputSettings
+from pretrain.run.job import Job
 
 _LOG_BYTES = 1100  # a step, in metrics.jsonl and TensorBoard
 
@@ -13,26 +15,25 @@ _LOG_BYTES = 1100  # a step, in metrics.jsonl and TensorBoard
 class Schedule:
     """The steps after `first`, up to `last`."""
 
-    settings: Plan
+    settings: OutputSettings
     first: int
+    last: int
+    finishes: bool  # whether `last` is the run's last step
+    evaluates_first: bool
 
-    @property
-    def last(self) -> int:
-        stop, end = self.settings.stop_at_step, self.settings.max_steps
-        return end if stop is None else min(max(stop, self.first), end)
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        first, end = job.trainer.steps, job.plan.max_steps
+        last = min(max(job.limits.stop_at_step or end, first), end)
+        return cls(job.plan.output, first, last, last == end, first == 0 and bool(job.plan.model.init_from))
 
     @property
     def steps(self) -> int:
         return self.last - self.first
 
     @property
-    def finishes(self) -> bool:
-        return self.last == self.settings.max_steps
-
-    @property
     def evaluations(self) -> int:
-        before = self.first == 0 and bool(self.settings.init_from)
-        return before + self._multiples(self.settings.eval_every, with_last=self.finishes)
+        return self.evaluates_first + self._multiples(self.settings.eval_every, with_last=self.finishes)
 
     def saves(self, step_seconds: float) -> int:
         """In a healthy run every evaluation is the best so far, and is saved. Each save restarts the clock."""

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from pretrain.errors import UserError
 from pretrain.run.checkpoints import retention
-from pretrain.run.checkpoints.async_save import CheckpointWriter
-from pretrain.run.checkpoints.checkpoint import Checkpoint, Damaged
+from pretrain.run.checkpoints.writer import CheckpointWriter
 from pretrain.run.job import Job
 from pretrain.store.lock import BEAT_SECONDS
 from pretrain.store.run_folder import RunFolder
@@ -43,11 +42,7 @@ def nearest_folder(folder: RunFolder) -> Path:
 
 
 def replaceable_checkpoints(folder: RunFolder) -> int:
-    count = 0
-    for step in retention.steps_in(folder):
-        with contextlib.suppress(Damaged):
-            count += not Checkpoint.open(retention.path_of(folder, step), verify=False).state.permanent
-    return count
+    return sum(not each.record["observers"]["checkpoints"]["permanent"] for each in retention.readable(folder).values())
 
 
 def require_space(place: Path, needed: float) -> int:
@@ -66,7 +61,7 @@ def try_saving(job: Job, writer: CheckpointWriter, scratch: RunFolder) -> Saving
     group = job.group
     try:
         started = time.perf_counter()
-        writer.save(job.state)
+        writer.save(job.record())
         copied = time.perf_counter()
         writer.wait()
         seconds = [copied - started, time.perf_counter() - copied]

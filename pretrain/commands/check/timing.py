@@ -14,8 +14,8 @@ import torch
 from pretrain.data import prefetch
 from pretrain.errors import UserError
 from pretrain.objectives.evaluation import score
+from pretrain.run.evaluator import Evaluator
 from pretrain.run.job import Job
-from pretrain.run.pair_scores import score_pairs
 
 _MICRO_BATCHES = 3  # the most that a rehearsed step has
 _ENOUGH = ((40, 0), (5, 15), (2, 30))  # steps and seconds: any one pair ends the timing
@@ -75,7 +75,7 @@ def _typical(seconds: tuple[float, ...]) -> float:
 
 def time_evaluation(job: Job) -> float:
     """Collective. Scores a little of every set, and all the minimal pairs."""
-    settings, seconds = job.plan, 0.0
+    settings, seconds = job.plan.output, 0.0
     for eval_set in job.data.eval_sets.values():
         whole = min(settings.eval_samples, eval_set.samples)
         part, timings = min(whole, job.eval_batch_size * job.group.size), []
@@ -85,5 +85,5 @@ def time_evaluation(job: Job) -> float:
             timings.append(time.perf_counter() - started)
         seconds += min(timings) * whole / max(1, part)
     started = time.perf_counter()
-    score_pairs(job, lambda: False)
+    Evaluator(job).score_minimal_pairs()
     return float(max(job.group.gather(seconds + time.perf_counter() - started)))

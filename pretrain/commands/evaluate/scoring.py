@@ -16,7 +16,7 @@ from pretrain.objectives.evaluation import score
 from pretrain.objectives.mlm import MaskedLM
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
-from pretrain.store.locate import Source, agree_on_source
+from pretrain.store.locate import SavedModel, agree_on_source
 from pretrain.tasks.minimal_pairs import PairScores, pair_accuracy
 from pretrain.tasks.read.minimal_pairs import read_minimal_pairs
 from pretrain.tasks.results import rounded
@@ -60,7 +60,7 @@ def score_model(settings: EvaluateSettings, group: Group) -> dict[str, Any]:
         shared = settings.model_dump(include=set(DataSettings.model_fields), exclude_unset=True)
         shared.update(tokenizer=tokenizer_name, max_seq_length=length, objective=settings.objective)
         if settings.keep_whitespace is None:
-            shared["keep_whitespace"] = bool(source.state and source.state.settings.keep_whitespace)
+            shared["keep_whitespace"] = bool(source.record and source.record["settings"]["keep_whitespace"])
         _, eval_set = load_eval_set(DataSettings(**shared), group)
         result |= _masked_words(MaskedLM(model, ops, settings.precision), eval_set, length, settings, group)
         if new:  # a head that the model lacks would score chance
@@ -103,9 +103,9 @@ def _pair_figures(scores: PairScores, count: int) -> dict[str, Any]:
     }
 
 
-def _length(config: ModelConfig, source: Source, settings: EvaluateSettings) -> int:
+def _length(config: ModelConfig, source: SavedModel, settings: EvaluateSettings) -> int:
     if settings.max_seq_length:
         return pretrained.check_length(config, settings.max_seq_length)
-    run = source.state.settings if source.state else None
+    run = source.record["settings"] if source.record else None
     # A model from nothing has never used the positions beyond its run's length.
-    return min(_LENGTH, config.max_length, run.max_seq_length if run and not run.init_from else _LENGTH)
+    return min(_LENGTH, config.max_length, run["max_seq_length"] if run and not run["init_from"] else _LENGTH)

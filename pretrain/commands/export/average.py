@@ -7,27 +7,26 @@ import torch
 from pretrain.errors import UserError
 from pretrain.model import Encoder
 from pretrain.model.io.huggingface import read_stock_config, read_weights
-from pretrain.run.checkpoints import retention
-from pretrain.run.checkpoints.checkpoint import Checkpoint
-from pretrain.store.locate import Source
+from pretrain.store.checkpoints import Checkpoint, at, path_of, steps_in
+from pretrain.store.locate import SavedModel
 from pretrain.store.run_folder import RunFolder
 from pretrain.units import counted
 
 
-def last_checkpoints(source: Source, count: int) -> list[Checkpoint]:
+def last_checkpoints(source: SavedModel, count: int) -> list[Checkpoint]:
     """In order, ending with the one that `source` means. Each is verified."""
-    run = RunFolder(Path(source.run or ""))
-    own = [run.model, retention.path_of(run, source.state.step)] if source.state else []
-    if not source.state or Path(source.location).resolve() not in [path.resolve() for path in own]:
+    run, last = RunFolder(Path(source.run or "")), source.record["step"] if source.record else 0
+    own = [run.model, path_of(run, last)]
+    if not source.record or Path(source.location).resolve() not in [path.resolve() for path in own]:
         raise UserError(f"--average-last needs a run with its checkpoints, and {source.location} has none beside it")
-    steps = [step for step in retention.steps_in(run) if step <= source.state.step]
+    steps = [step for step in steps_in(run) if step <= last]
     if len(steps) < count:
         raise UserError(
-            f"--average-last {count}: up to step {source.state.step}, {run.path} has only "
+            f"--average-last {count}: up to step {last}, {run.path} has only "
             f"{counted(len(steps), 'checkpoint')} ({', '.join(map(str, steps))}). "
             "A run keeps more with --checkpoint-every and --keep-last"
         )
-    checkpoints = [retention.at(run, step) for step in steps[-count:]]
+    checkpoints = [at(run, step) for step in steps[-count:]]
     configs = [read_stock_config(str(each.path)).with_dropout(0.0).stock_values() for each in checkpoints]
     for checkpoint, config in reversed(list(zip(checkpoints, configs, strict=True))):
         if differing := [name for name, value in configs[-1].items() if config.get(name) != value]:

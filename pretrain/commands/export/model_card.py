@@ -1,5 +1,6 @@
 """The model card: what a model is, how it was trained and on how much, and what it scored."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ from pretrain.model.classifier import Classifier
 from pretrain.model.io.huggingface import input_names
 from pretrain.model.io.onnx_export import output_names
 from pretrain.objectives import objective_named
+from pretrain.plan.plan import Plan
 from pretrain.run.metric_rows import eval_loss
-from pretrain.run.state import RunState
-from pretrain.store.locate import Source
+from pretrain.store.locate import SavedModel
+from pretrain.store.migrations.runs import RUN_VERSION
 from pretrain.store.run_folder import RunFolder
 
 _PATHS = ("data", "eval_data", "eval_pairs", "tokenizer", "model", "init_from", "teacher", "branch_from")
@@ -26,12 +28,13 @@ _HOUSEKEEPING = re.compile(r".*_dir|checkpoint_.*|keep_.*|stall_timeout")
 
 
 def model_card(
-    model: Encoder | Classifier, new_heads: list[str], source: Source, settings: ExportSettings, averaged: list[int]
+    model: Encoder | Classifier, new_heads: list[str], source: SavedModel, settings: ExportSettings, averaged: list[int]
 ) -> str:
     """`averaged` has the steps whose mean the model is, if it is one."""
-    config, state = model.config, source.state
+    config, record = model.config, source.record
+    plan = Plan.load(record) if record else None
     task = "text-classification" if isinstance(model, Classifier) else "fill-mask"
-    origin = state.settings.init_from if state else source.location
+    origin = plan.model.init_from if plan else source.location
     header: dict[str, Any] = {"tags": [config.model_type, *["onnx"] * (settings.format == "onnx")]}
     header |= {"pipeline_tag": task if settings.head else "feature-extraction"}
     header |= {"library_name": "transformers"} if settings.format == "hf" else {}
@@ -46,7 +49,7 @@ def model_card(
     )
     if origin:
         about += f" It derives from {_code(_short(origin))}, whose licence applies."
-    if state and not state.settings.pairs and config.has_sentence_head:
+    if plan and not any(phase.data.sentence_pairs for phase in plan.phases) and config.has_sentence_head:
         about += " This run did not train the pooler or the next-sentence head."
     if new_heads and settings.format == "hf":
         about += f" These parts have random weights: {', '.join(new_heads)}."
@@ -57,8 +60,8 @@ def model_card(
         "## Use",
         _onnx_use(model, settings.head) if settings.format == "onnx" else _stock_use(task),
         *(
-            _training(state, source.run, averaged)
-            if state
+            _training(plan, record, source.run, averaged)
+            if plan and record
             else ["## Training", "No record of its training came with it."]
         ),
     ]
@@ -81,23 +84,23 @@ def _onnx_use(model: Encoder | Classifier, head: bool) -> str:
     return f"The inputs are {inputs}: int64, of shape [batch, length].\n\n{_block('python', code)}"
 
 
-def _training(state: RunState, run: str | None, averaged: list[int]) -> Iterator[str]:
-    settings, corpus, step = state.settings, state.corpus, state.step
-    epochs = step * settings.global_batch_size / corpus.samples
+def _training(plan: Plan, record: dict[str, Any], run: str | None, averaged: list[int]) -> Iterator[str]:
+    batch, corpus, step = plan.first.batch.global_batch_size, plan.corpus, record["step"]
+    epochs = step * batch / corpus.samples
     yield "## Training"
     amount = (
-        f"each of {settings.global_batch_size:,} samples of up to {settings.max_seq_length} tokens: "
+        f"each of {batch:,} samples of up to {plan.first.data.max_seq_length} tokens: "
         f"{epochs:.3g} epochs over {corpus.tokens:,} tokens in {corpus.documents:,} documents"
     )
-    if settings.phases or settings.initial_batch_size:
-        amount = f"which took {state.total_tokens:,} tokens in all. The recipe has their data and their batch sizes"
-    yield f"{step:,} of {settings.max_steps:,} planned steps, {amount}. Exported by pretrain {pretrain.__version__}."
+    if len(plan.phases) > 1 or plan.first.ramp.steps:
+        amount = f"which took {record['total_tokens']:,} tokens in all. The recipe has their data and their batch sizes"
+    yield f"{step:,} of {plan.max_steps:,} planned steps, {amount}. Exported by pretrain {pretrain.__version__}."
     yield "## Scores"
     mean = f"The weights are the mean of steps {', '.join(map(str, averaged))}, which was not evaluated"
-    yield f"{mean}: `python -m pretrain evaluate` scores it on any text." if averaged else _scores(state, run)
-    recipe = {
+    yield f"{mean}: `python -m pretrain evaluate` scores it on any text." if averaged else _scores(record, run)
+    recipe: dict[str, Any] = {
         name: value
-        for name, value in settings.stored().items()
+        for name, value in ({"format_version": RUN_VERSION} | copy.deepcopy(plan.settings)).items()
         if value not in (None, []) and not _HOUSEKEEPING.fullmatch(name)
     }
     for part in (recipe, *recipe.get("phases", ())):
@@ -108,10 +111,10 @@ def _training(state: RunState, run: str | None, averaged: list[int]) -> Iterator
     yield _block("yaml", yaml.safe_dump(recipe, allow_unicode=True).rstrip())
 
 
-def _scores(state: RunState, run: str | None) -> str:
-    if state.eval_loss is None:
+def _scores(record: dict[str, Any], run: str | None) -> str:
+    if record["observers"]["evaluation"]["loss"] is None:
         return "This step was not evaluated: `python -m pretrain evaluate` scores it on any text."
-    after, before = _metrics_row(state, run), state.eval_before or {}
+    after, before = _metrics_row(record, run), record["observers"]["evaluation"]["before"] or {}
     columns = {"Before training": before, "This model": after} if before else {"This model": after}
     lines = [f"| On held-out text | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"]
     for name in (name for name in after if name.startswith(("eval_", "unigram_"))):
@@ -121,17 +124,17 @@ def _scores(state: RunState, run: str | None) -> str:
     return "\n".join([*lines, "", note])
 
 
-def _metrics_row(state: RunState, run: str | None) -> dict[str, Any]:
+def _metrics_row(record: dict[str, Any], run: str | None) -> dict[str, Any]:
     """All the scores of the checkpoint's step, or just its own loss if it has been moved away from its run."""
-    path = RunFolder(Path(run or "")).metrics
+    path, loss = RunFolder(Path(run or "")).metrics, record["observers"]["evaluation"]["loss"]
     if run and path.is_file():
         with path.open("rb") as file:
             for line in file:
-                if line.startswith(b'{"step": %d,' % state.step) and line.endswith(b"\n"):
+                if line.startswith(b'{"step": %d,' % record["step"]) and line.endswith(b"\n"):
                     row: dict[str, Any] = json.loads(line)
-                    if eval_loss(row) == state.eval_loss:
+                    if eval_loss(row) == loss:
                         return row
-    return {f"eval_{objective_named(state.settings.objective).loss_names[0]}": state.eval_loss}
+    return {f"eval_{objective_named(record['settings']['objective']).loss_names[0]}": loss}
 
 
 def _short(name: str) -> str:

@@ -14,10 +14,10 @@ from pretrain.model.io.huggingface import is_classifier, load_classifier, save_s
 from pretrain.model.io.onnx_export import write_onnx
 from pretrain.parallel import Group
 from pretrain.store.files import write_text
-from pretrain.store.locate import Source
+from pretrain.store.locate import SavedModel
 
 
-def write_export(source: Source, settings: ExportSettings) -> str:
+def write_export(source: SavedModel, settings: ExportSettings) -> str:
     """Returns what to tell the user."""
     as_onnx, alone = settings.format == "onnx", Group()
     if as_onnx:
@@ -44,12 +44,12 @@ def write_export(source: Source, settings: ExportSettings) -> str:
         else:
             check = verification.check_stock(model, folder)
         write_text(folder / "README.md", model_card(model, new, source, settings, steps))
-    step = f", step {source.state.step}," if source.state else ""
+    step = f", step {source.record['step']}," if source.record else ""
     step = f", as the mean of steps {', '.join(map(str, steps))}," if steps else step
     return f"Exported {source.location}{step} to {settings.output_dir}\n{check}"
 
 
-def _open(config: ModelConfig, source: Source, settings: ExportSettings) -> tuple[Encoder | Classifier, list[str]]:
+def _open(config: ModelConfig, source: SavedModel, settings: ExportSettings) -> tuple[Encoder | Classifier, list[str]]:
     if is_classifier(source.location):
         return load_classifier(config, source.location).eval(), []
     model, new = pretrained.open_model(config, source.location, Group())

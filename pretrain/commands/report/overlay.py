@@ -37,7 +37,7 @@ def overlay(reviews: Sequence[Review], path: Path) -> None:
         for key, places in {"held-out": tokens, "timed": times / seconds}.items():
             axes[key].plot(places, losses, dashes, color=colour, marker=marker, markersize=4)
         for key, points in {"loss": 100, "learning_rate": 1500, "grad_norm": 100}.items():
-            curve = binned(review.tokens_so_far, points), binned(review.columns[key], points)
+            curve = binned(review.columns["total_tokens"], points), binned(review.columns[key], points)
             axes[key].plot(*curve, dashes, color=colour, linewidth=1.2)
         handles.append(axes["loss"].lines[-1])
     for key, each in axes.items():
@@ -67,7 +67,7 @@ def _held_out(review: Review) -> np.ndarray:
         max=review.steps - 1
     )
     points = [
-        (review.tokens_so_far[place], review.seconds_so_far[place], eval_loss(row))
+        (review.columns["total_tokens"][place], review.seconds_so_far[place], eval_loss(row))
         for place, row in zip(places, review.evaluations, strict=True)
     ]
     before = review.monitor.facts.eval_before

@@ -51,7 +51,7 @@ def _losses(axes: Axes, review: Review) -> None:
     axes.plot(binned(steps, coarse), binned(losses, coarse), color=_BLUE, label="training")
     rows = [{"step": 0, **facts.eval_before}] * bool(facts.eval_before) + review.evaluations
     for number, name in enumerate(facts.eval_sets if rows else ()):
-        values = np.array([eval_losses(row, facts)[name] for row in rows], dtype=float)
+        values = np.array([eval_losses(row, facts.eval_sets)[name] for row in rows], dtype=float)
         label = f"held-out: {name}" if facts.has_eval_data else "held-out"
         colour, marker = _SET_COLOURS[number % len(_SET_COLOURS)], "o" * (len(rows) < 60)
         axes.plot(

@@ -15,6 +15,7 @@ from pydantic_core import from_json
 from pretrain.errors import UserError
 from pretrain.run.health import Facts, Finding, Monitor
 from pretrain.run.metric_rows import is_evaluated, training_loss
+from pretrain.store.migrations.runs import migrate_row
 from pretrain.store.run_folder import RunFolder
 
 _COLUMNS = (
@@ -42,12 +43,6 @@ class Review:
         return int(self.columns["step"][-1]) if self.steps else 0
 
     @cached_property
-    def tokens_so_far(self) -> NDArray[np.float64]:
-        """[steps]. Rows of the first release lack the total."""
-        total = self.columns["total_tokens"]
-        return np.where(np.isnan(total), np.nancumsum(self.columns["tokens"]), total)
-
-    @cached_property
     def seconds_so_far(self) -> NDArray[np.float64]:
         """[steps], without start-ups, evaluations and waits in a queue."""
         return np.nancumsum(self.columns["seconds"])
@@ -59,9 +54,10 @@ def review(folder: RunFolder) -> Review:
         raise UserError(f"{folder.path} is not a run's folder: name the --output-dir of a run that has started")
     monitor = Monitor(Facts.read(folder) or Facts(max_steps=status.get("max_steps", 0)))
     values, warnings, evaluations = array("d"), [], []
+    row: dict[str, Any] = {"total_tokens": 0}
     for number, line in enumerate(_whole_lines(folder.metrics), 1):
         try:
-            row = from_json(line)
+            row = migrate_row(from_json(line), row["total_tokens"])
             warnings += monitor.observe(row)
             row["loss"] = training_loss(row)  # the watched one, in place of their sum
             values.extend([nan if (value := row.get(name)) is None else value for name in _COLUMNS])

@@ -5,7 +5,7 @@ from typing import Any
 
 from pretrain.commands.report.review import Review
 from pretrain.commands.report.words import state_of, verdict
-from pretrain.config.yaml_files import read_config
+from pretrain.config.request import Request
 from pretrain.errors import UserError
 from pretrain.run.metric_rows import eval_accuracy, eval_loss
 from pretrain.units import duration
@@ -44,13 +44,16 @@ def _row(review: Review) -> list[str]:
     scores = ["-", "-"]
     if (loss := eval_loss(last)) is not None:
         scores = [f"{loss:.3f}" + f" at {last['step']:,}" * (last["step"] != review.step), f"{eval_accuracy(last):.1%}"]
-    work = [f"{review.tokens_so_far[-1]:,.0f}", duration(review.seconds_so_far[-1])] if review.steps else ["-", "-"]
+    work = (
+        [f"{review.columns['total_tokens'][-1]:,.0f}", duration(review.seconds_so_far[-1])]
+        if review.steps
+        else ["-", "-"]
+    )
     place = [str(review.folder.path), state_of(review), f"{review.step:,}/{review.monitor.facts.max_steps:,}"]
     return [*place, *work, *scores, verdict(review).removesuffix(".")]
 
 
 def _differences(reviews: Sequence[Review]) -> list[list[str]]:
-    """A setting that an older run lacks is no difference."""
     configs = [_config(each) for each in reviews]
     names = dict.fromkeys(name for config in configs for name in config if name != "output_dir")
     differing = [name for name in names if len({repr(config[name]) for config in configs if name in config}) > 1]
@@ -59,13 +62,13 @@ def _differences(reviews: Sequence[Review]) -> list[list[str]]:
 
 def _config(review: Review) -> dict[str, Any]:
     try:
-        return read_config(str(review.folder.config.absolute()))
+        return Request.of({}, str(review.folder.config.absolute())).file.values
     except (UserError, OSError):  # a copy of a run may have only its metrics
         return {}
 
 
 def _shown(value: Any) -> str:
-    text = " ".join(map(str, value)) if isinstance(value, list) else value or ""
+    text = " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
     return f"...{text[3 - _WIDEST :]}" if len(text) > _WIDEST else text or "-"
 
 

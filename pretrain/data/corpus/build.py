@@ -41,8 +41,13 @@ CHUNK = 1 << 22  # characters
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples cover [0, 1) evenly, however few are taken
 
 
-def corpus_key(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer, readers: int = READERS) -> str:
-    """A hash of all that decides a corpus's content. It names the corpus in the cache."""
+def corpus_key(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer) -> str:
+    """A corpus's name in the cache. A resume finds it again, though its tokenizer now comes from the checkpoint."""
+    return digest([reading_key(files, settings), tokenizer.fingerprint, None, settings.deduplicate])
+
+
+def inputs_key(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer, readers: int = READERS) -> str:
+    """The same with the settings that trained the tokenizer. It tells `prepare` whether a folder is up to date."""
     training = None if settings.tokenizer else [settings.vocab_size, settings.cased]
     return digest([reading_key(files, settings, readers), tokenizer.fingerprint, training, settings.deduplicate])
 
@@ -186,7 +191,7 @@ def _join(
         "files": len(files),
         "first_file": Path(files[0].path).name,
         "readers": READERS,
-        "inputs": corpus_key(files, settings, tokenizer),
+        "inputs": inputs_key(files, settings, tokenizer),
     }
     write_manifest(folder, facts, tokenizer)
 

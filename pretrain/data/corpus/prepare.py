@@ -8,14 +8,14 @@ from pathlib import Path
 from pretrain.config.data import CorpusSettings
 from pretrain.data.cache import cache_folder
 from pretrain.data.checksums import check_if_small
-from pretrain.data.corpus.build import build_corpus, corpus_key
+from pretrain.data.corpus.build import build_corpus, inputs_key
 from pretrain.data.corpus.storage import Corpus
+from pretrain.data.idle_settings import check_reading, check_tokenizer
 from pretrain.data.read.find_files import File, list_files, merged
 from pretrain.data.read.folders import CACHE_ENTRY, MANIFEST, UNFINISHED, is_corpus
 from pretrain.data.tokenize.choose import find_tokenizer
 from pretrain.data.tokenize.loading import load_tokenizer
 from pretrain.data.tokenize.train_vocabulary import type_to_train
-from pretrain.data.unused_settings import check_reading
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.store.files import sync
@@ -32,7 +32,7 @@ def prepare(settings: CorpusSettings, folder: Path, group: Group) -> None:
     files = merged(list_files(settings.data, group, [folder]))
     if ready := [file for file in files if file.is_prepared or file.is_shard]:
         raise UserError(f"{ready[0].path} is already tokenized: give it to training as --data")
-    group.on_root(lambda: check_reading(files, settings))
+    group.on_root(lambda: check_reading(files, settings, settings.model_fields_set))
     if group.on_root(lambda: _is_done(files, settings, folder)):
         log.info("%s is up to date", folder)
         return
@@ -40,7 +40,8 @@ def prepare(settings: CorpusSettings, folder: Path, group: Group) -> None:
     tokenizer = find_tokenizer(
         files, settings, cache_folder(settings.cache_dir, group) if settings.cache_dir else work, group
     )
-    built = work / corpus_key(files, settings, tokenizer)
+    check_tokenizer(files, tokenizer, settings, settings.model_fields_set)
+    built = work / inputs_key(files, settings, tokenizer)
     build_corpus(built, files, settings, tokenizer, group)
     group.on_root(lambda: _move_in(built, folder))
 
@@ -55,7 +56,7 @@ def _is_done(files: list[File], settings: CorpusSettings, folder: Path) -> bool:
         corpus.check_tokenizer_files()
         tokenizer = load_tokenizer(settings.tokenizer or folder, settings.cased)
         is_same_type = settings.tokenizer or type_to_train(files, settings) == tokenizer.model_type
-        inputs = corpus_key(files, settings, tokenizer, corpus.manifest["readers"])
+        inputs = inputs_key(files, settings, tokenizer, corpus.manifest["readers"])
         if corpus.manifest["inputs"] != inputs or not is_same_type:
             raise UserError(
                 f"{folder} holds a corpus prepared from other files or settings, or the files have changed since: "

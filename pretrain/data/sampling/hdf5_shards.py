@@ -73,7 +73,7 @@ class ShardSamples:
         batch = _as_batch(np.array([self.shards[each].read(row, 1) for each, row in places]), self.width)
         if not training:
             batch.input_ids[batch.targets] = self.tokenizer.mask_id
-        return batch if self.settings.pairs else replace(batch, pair_labels=batch.pair_labels[:0])
+        return batch if self.settings.sentence_pairs else replace(batch, pair_labels=batch.pair_labels[:0])
 
     @cached_property
     def _bounds(self) -> Ints:

@@ -31,7 +31,7 @@ class Samples(Protocol):
 
 def special_tokens(settings: DataSettings) -> int:
     """[CLS], and a [SEP] after each segment."""
-    return 3 if settings.pairs else 2
+    return 3 if settings.sentence_pairs else 2
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class TextSamples:
             cut = chance(draw(keys, _SHORTEN), settings.short_sequence_share) & (lengths[firsts] > 2)
             lengths[firsts[cut]] = 2 + below(draw(keys[cut], _SHORT_LENGTH), lengths[firsts[cut]] - 2)
 
-        if not settings.pairs:
+        if not settings.sentence_pairs:
             second_starts, second_lengths, is_random = starts, np.zeros_like(lengths), np.empty(0, dtype=bool)
         else:
             pairer = Pairer(self.corpus, self.index, tokenizer, settings.max_seq_length)

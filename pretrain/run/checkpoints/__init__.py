@@ -1,1 +1,1 @@
-"""Checkpoints: their format, writing them, which to keep, and resuming from one."""
+"""A run's checkpoints: when to save one, writing it in the background, and which to keep."""

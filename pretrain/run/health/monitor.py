@@ -51,7 +51,7 @@ class Monitor:
         self._rules = {name: kind(**state.get(name, {})) for name, kind in _RULES.items()}
         self._told: dict[str, int] = state.get("told", {})
         self._phase: int = state.get("phase", 1)
-        self.is_sound = True  # whether the last row's loss vouches for the weights that gave it
+        self.is_sound = True  # whether the last row's loss shows that the weights which gave it were healthy
 
     def observe(self, row: Row) -> list[Finding]:
         """What to tell at this step. A rule that has spoken is silent until the run is over twice as long."""

@@ -21,7 +21,7 @@ class TrackedRun(BaseModel):
     id: str | None = None
     step: int = NO_STEP  # the last one that was sent
     folder: str
-    rollback: dict[str, Any] | None  # as in the run's state
+    rollback: dict[str, Any] | None  # as in the plan's history
 
 
 def read(folder: RunFolder) -> dict[str, TrackedRun]:

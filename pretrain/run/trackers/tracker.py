@@ -1,4 +1,4 @@
-"""The sink for a tracker. Rows wait in metrics.jsonl, so one that is slow or down loses none and costs no memory."""
+"""W&B and MLflow. Rows wait in metrics.jsonl, so a tracker that is slow or down loses none and costs no memory."""
 
 import contextlib
 import importlib.util
@@ -10,14 +10,16 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from pretrain.config.settings import Settings
+from pretrain.config.request import Request
 from pretrain.errors import UserError
+from pretrain.run.evaluator import Evaluator
 from pretrain.run.job import Job
-from pretrain.run.logging.sinks import Sink, chart_values, end_of_rows
-from pretrain.run.metric_rows import Row
+from pretrain.run.metric_rows import Row, chart_values
+from pretrain.run.observers import Observer
+from pretrain.run.observers.metrics_file import end_of_rows
 from pretrain.run.trackers import clients, identity
 from pretrain.store.files import finite
 from pretrain.store.run_folder import RunFolder
@@ -30,39 +32,45 @@ _LAST_SECONDS, _HURRIED_SECONDS = 45.0, 5.0  # for the last rows; other ranks wa
 _VALUES = 800  # in a request; MLflow takes 1,000
 
 
-def require_clients(settings: Settings) -> None:
+def require_clients(request: Request) -> None:
     """For a new run. One that is resumed goes on without them, with a warning."""
-    for name in settings.trackers:
+    for name in _trackers(request.setting("report_to")):
         if importlib.util.find_spec(name) is None:
             raise UserError(f"--report-to {name} needs its client: pip install 'pretrain[{name}]'")
 
 
+def _trackers(report_to: Collection[str]) -> list[str]:
+    return [name for name in ("wandb", "mlflow") if name in report_to]
+
+
 @contextlib.contextmanager
-def tracking(job: Job, folder: RunFolder) -> Iterator[dict[str, Sink]]:
+def tracking(job: Job, folder: RunFolder, evaluator: Evaluator) -> Iterator[list["Tracker"]]:
     """Enter it once metrics.jsonl is cut back, and leave it once status.json says how the job has ended."""
-    trackers = [Tracker(name, job, folder) for name in job.plan.trackers if job.group.rank == 0]
+    trackers = [
+        Tracker(name, job, folder, evaluator) for name in _trackers(job.plan.output.report_to) if job.group.rank == 0
+    ]
     try:
-        yield {each.name: each for each in trackers}
+        yield trackers
     finally:
         state = "failed"
         with contextlib.suppress(OSError, UserError):
             if trackers and (status := folder.read_status()) and status["state"] != "running":
                 state = status["state"]
         seconds = _LAST_SECONDS if state in ("finished", "stopped") else _HURRIED_SECONDS
-        deadline = time.monotonic() + min(seconds, job.plan.stall_timeout / 2)
+        deadline = time.monotonic() + min(seconds, job.plan.output.stall_timeout / 2)
         for each in trackers:
             each.end(state)
         for each in trackers:
             each.wait(deadline)
 
 
-class Tracker(Sink):
+class Tracker(Observer):
     """Training only notes how far the rows are complete. A thread hands them to the client's process."""
 
-    def __init__(self, name: str, job: Job, folder: RunFolder) -> None:
-        self.name, self._job, self._folder = name, job, folder
-        self._first_step, self._rollback = job.trainer.steps, job.state.rollback
-        self._complete = job.trainer.steps - (job.state.unfinished_row is not None) or clients.NO_STEP
+    def __init__(self, name: str, job: Job, folder: RunFolder, evaluator: Evaluator) -> None:
+        self.name, self._job, self._folder, self._scores = name, job, folder, evaluator.state
+        self._first_step, self._rollback = job.trainer.steps, job.plan.history.rollback
+        self._complete = job.trainer.steps - (self._scores.unfinished_row is not None) or clients.NO_STEP
         self._state, self._ending = "", threading.Event()
         self._client: subprocess.Popen[str] | None = None
         self._run: identity.TrackedRun | None = None
@@ -70,17 +78,12 @@ class Tracker(Sink):
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
-    def add_row(self, row: Row, derived: Mapping[str, float]) -> None:
-        if self._job.state.unfinished_row is None:  # or the next job logs it again, with its evaluation
+    def observe(self, row: Row) -> None:
+        if self._scores.unfinished_row is None:  # or the next job logs it again, with its evaluation
             self._complete = row["step"]
 
-    def sync(self) -> None:
-        """A checkpoint counts on metrics.jsonl alone."""
-
-    def close(self) -> None:
-        """It outlives the other sinks, so that it can tell how the job has ended."""
-
     def end(self, state: str) -> None:
+        """It outlives the other observers, so that it can tell how the job has ended."""
         self._state = state
         self._ending.set()
 
@@ -119,7 +122,11 @@ class Tracker(Sink):
             text=True,
             start_new_session=True,
         )
-        settings = {name: value for name, value in self._job.plan.stored().items() if value not in (None, [])}
+        settings = {
+            name: value
+            for name, value in (self._job.plan.settings | {"max_steps": self._job.plan.max_steps}).items()
+            if value not in (None, [])
+        }
         opened = self._ask(folder=str(self._folder.path), settings=settings, run_id=run.id, step=run.step)
         run.id, run.step = opened["id"], opened["step"]
         identity.write(self._folder, self.name, run)
@@ -135,7 +142,7 @@ class Tracker(Sink):
         self._ask(state=self._state)
 
     def _unsent(self, sent: int, complete: int) -> Iterator[clients.Rows]:
-        if sent < 0 <= complete and (before := self._job.state.eval_before):
+        if sent < 0 <= complete and (before := self._scores.before):
             yield [(0, chart_values(finite(before)))]
         if complete <= max(sent, 0) or not self._folder.metrics.exists():
             return

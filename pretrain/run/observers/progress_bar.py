@@ -2,21 +2,27 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
 import rich.progress
 from rich.console import Console
 
-from pretrain.run.metric_rows import describe_further_losses, eval_accuracy, eval_loss, loss_name
+from pretrain.run.health.change import eval_losses
+from pretrain.run.job import Job
+from pretrain.run.metric_rows import Row, describe_further_losses, eval_accuracy, eval_loss, loss_name
+from pretrain.run.observers import Observer
 
 log = logging.getLogger(__name__)
 
 
-class Progress:
-    def __init__(self, first_step: int, max_steps: int) -> None:
-        self._first_step = first_step
+class Progress(Observer):
+    """It is silent after a signal, since the reader may have gone, and a launcher that writes to it dies."""
+
+    name = "the progress bar"
+
+    def __init__(self, job: Job, is_leaving: Callable[[], bool]) -> None:
+        self._job, self._is_leaving, self._first_step = job, is_leaving, job.trainer.steps
         self._started = self._shown = self._first_done = time.monotonic()
         self._tokens = self._seconds = 0.0
         console = Console(stderr=True)
@@ -25,11 +31,23 @@ class Progress:
             rich.progress.Progress(*columns, console=console, refresh_per_second=2) if console.is_terminal else None
         )
         if self._bar is not None:
-            self._task = self._bar.add_task("", total=max_steps, completed=first_step)
+            self._task = self._bar.add_task("", total=job.plan.max_steps, completed=self._first_step)
             self._bar.start()
 
-    def update(self, row: Mapping[str, Any], max_steps: int) -> None:
-        now, step = time.monotonic(), row["step"]
+    def before_training(self, scores: Row) -> None:
+        losses = eval_losses(scores, self._job.data.eval_sets)
+        is_named = bool(self._job.plan.first.data.eval_data) or len(losses) > 1
+        each = [f"{loss:.3f}" + f" on {name}" * is_named for name, loss in losses.items()]
+        log.info(
+            "Before training: held-out %s %s", loss_name(scores), ", ".join(each + describe_further_losses(scores))
+        )
+
+    def observe(self, row: Row) -> None:
+        if self._is_leaving():
+            return
+        now, step, max_steps = time.monotonic(), row["step"], self._job.plan.max_steps
+        if (phase := self._job.plan.phase(step - 1)).index and step == phase.first_step + 1:
+            log.info("Phase %d begins at step %d", phase.index + 1, step)
         done = step - self._first_step
         self._tokens, self._seconds = self._tokens + row["tokens"], self._seconds + row["seconds"]
         if done == 1:

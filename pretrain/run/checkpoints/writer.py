@@ -3,26 +3,37 @@
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 from pretrain.data import Tokenizer
 from pretrain.errors import UserError
-from pretrain.model import Encoder
-from pretrain.run.checkpoints import retention
-from pretrain.run.checkpoints.checkpoint import Checkpoint, write_checkpoint
-from pretrain.run.state import RunState
+from pretrain.model import Encoder, ModelConfig
+from pretrain.model.io.huggingface import read_weights, save_tokenizer, write_stock
+from pretrain.store.checkpoints import Checkpoint, path_of, steps_in, write_checkpoint
 from pretrain.store.run_folder import RunFolder
 from pretrain.trainer import Trainer
 
+_MOMENTS = "optimizer.safetensors"  # beside the files of a `transformers` folder
+
+
+def read_trainer_state(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Any]:
+    """For `Trainer.load_state_dict`. The tensors are mapped, so a rank reads only the moments that it owns."""
+    moments: dict[str, dict[str, torch.Tensor]] = {}
+    for key, tensor in load_file(checkpoint.path / _MOMENTS).items():
+        moment, name = key.split("/", 1)
+        moments.setdefault(moment, {})[name] = tensor
+    weights = read_weights(checkpoint.path, config)
+    return {**checkpoint.record["trainer"], "model": weights, "moments": [moments[key] for key in sorted(moments)]}
+
 
 class CheckpointWriter:
-    def __init__(
-        self, trainer: Trainer, model: Encoder, tokenizer: Tokenizer, folder: RunFolder, keep_last: int
-    ) -> None:
-        self._trainer, self._model, self._tokenizer = trainer, model, tokenizer
-        self._folder, self._keep_last = folder, keep_last
+    def __init__(self, trainer: Trainer, model: Encoder, tokenizer: Tokenizer, folder: RunFolder) -> None:
+        self._trainer, self._model, self._tokenizer, self._folder = trainer, model, tokenizer, folder
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         # Rank 0's copies of the weights and the moments, touched now so that no save waits for page faults.
@@ -34,8 +45,13 @@ class CheckpointWriter:
         """Whether `wait` would raise, on this rank."""
         return self._writing is not None and self._writing.done() and self._writing.exception() is not None
 
-    def save(self, state: RunState, first: Callable[[], None] = lambda: None) -> None:
-        """Collective. `state` is rank 0's. The writing thread calls `first` before it begins."""
+    def save(
+        self,
+        record: dict[str, Any],
+        before: Callable[[], None] = lambda: None,
+        after: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Collective. `record` is rank 0's. The writing thread calls `before`, and `after` if it has succeeded."""
         self.wait()
         trainer, buffers = self._trainer, self._trainer.buffers
         self._refuse_drift()
@@ -47,30 +63,31 @@ class CheckpointWriter:
         weights |= {
             name: t.to("cpu", copy=True) for name, t in trainer.model.state_dict().items() if name not in weights
         }
-        moments = [buffers.by_name(copy) for copy in self._copies[1:]]
-        path, config = (
-            retention.path_of(self._folder, trainer.steps),
-            self._model.config,
-        )  # the next phase may replace it
-        state = state.model_copy(update={"step": trainer.steps, "trainer": trainer.progress()})
+        moments = {
+            f"moment{number}/{name}": tensor
+            for number, copy in enumerate(self._copies[1:], 1)
+            for name, tensor in buffers.by_name(copy).items()
+        }
+        path = path_of(self._folder, trainer.steps)
+        config = self._model.config  # the next phase may replace it
+
+        def write_files(folder: Path) -> None:
+            write_stock(folder, config, weights)
+            save_tokenizer(self._tokenizer, config, folder)
+            save_file(moments, folder / _MOMENTS)
 
         def write() -> None:
             try:
-                first()
-                write_checkpoint(path, state, config, self._tokenizer, weights, moments)
+                before()
+                write_checkpoint(path, record, write_files)
             except (OSError, SafetensorError) as error:
-                whole = retention.steps_in(self._folder)
+                whole = steps_in(self._folder)
                 fallback = f"the run will resume from step {whole[-1]}" if whole else "the run has no earlier one"
                 raise UserError(f"cannot write {path}: {error}; {fallback}") from error
             self._folder.note_saved()
-            retention.prune(self._folder, self._keep_last)
+            after()
 
         self._writing = self._thread.submit(write)
-
-    def note_eval_loss(self, loss: float) -> None:
-        """Collective. Adds it to the checkpoint that this step already has, which can then be kept as the best."""
-        path = retention.path_of(self._folder, self._trainer.steps)
-        self._trainer.group.on_root(lambda: Checkpoint.open(path, verify=False).note_eval_loss(loss))
 
     def wait(self) -> None:
         """Collective. Returns when the last checkpoint is on the disk."""

@@ -6,75 +6,73 @@ import shlex
 import torch
 
 from pretrain.model.encoder import ATTACHED
-from pretrain.plan.timeline import Phase, Timeline
-from pretrain.run.checkpoints.checkpoint import Checkpoint
+from pretrain.plan.phase import Phase
+from pretrain.plan.resume import StoredRun
 from pretrain.run.health import Facts
 from pretrain.run.health.change import before_and_after
 from pretrain.run.job import Job
-from pretrain.run.logging import dashboard
-from pretrain.run.logging.filled_masks import filled_masks
-from pretrain.run.logging.sinks import last_row
-from pretrain.run.micro_batches import micro_batch_count
+from pretrain.run.observers import dashboard
+from pretrain.run.observers.filled_masks import filled_masks
+from pretrain.run.observers.metrics_file import last_row
 from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
 def outline(job: Job) -> list[str]:
-    settings, config, data, device = job.plan, job.model.config, job.data, job.objective.device
+    plan, config, data, device = job.plan, job.model.config, job.data, job.objective.device
     parameters = sum(each.numel() for name, each in job.model.named_parameters() if not name.startswith(ATTACHED))
     hardware = (
         torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({torch.get_num_threads()} threads)"
     )
     backend = "" if job.group.size == 1 else f" over {job.trainer.buffers.transport.name}"
-    compute = job.objective.ops.describe() if settings.engine == "torch" else "ONNX Runtime"
+    compute = job.objective.ops.describe() if plan.compute.engine == "torch" else "ONNX Runtime"
+    name = plan.model.init_from or plan.model.model
     lines = (
-        f"Model    {settings.init_from or settings.model}: {config.num_hidden_layers} layers x {config.hidden_size}, "
+        f"Model    {name}: {config.num_hidden_layers} layers x {config.hidden_size}, "
         f"{config.vocab_size:,} words, {parameters / 1e6:.1f}M parameters",
         *([f"With     {beside}"] if (beside := job.objective.describe()) else []),
-        f"Data     {data.tokens:,} tokens in {data.documents:,} documents, {job.timeline.phases[0].settings.objective}",
-        *(_describe_phase(job, each) for each in job.timeline.phases),
-        f"Compute  {job.group.size} x {hardware}{backend}, {settings.precision}, {compute}",
+        f"Data     {data.tokens:,} tokens in {data.documents:,} documents, {plan.first.data.objective}",
+        *(_describe_phase(job, each) for each in job.plan.phases),
+        f"Compute  {job.group.size} x {hardware}{backend}, {plan.compute.precision}, {compute}",
     )
     return [line.replace("(1 threads)", "(1 thread)") for line in lines]
 
 
 def _describe_phase(job: Job, phase: Phase) -> str:
-    own, ramp, has_phases = phase.settings, phase.ramp, len(job.timeline.phases) > 1
-    epochs = ramp.samples(phase.steps) / job.blends[phase.index].samples_per_epoch
+    ramp, has_phases = phase.ramp, len(job.plan.phases) > 1
     batch = f"{ramp.initial:,} to " * (ramp.initial != ramp.final) + f"{ramp.final:,}"
-    accumulation = micro_batch_count(own, ramp.final, job.micro_batch_limits[phase.index], job.group)
-    rate = f", {own.optimizer} at {own.learning_rate:g}" * phase.begins_schedule
+    accumulation = job.micro_batch_count(phase, ramp.final)
+    rate = f", {phase.optimizer.optimizer} at {phase.schedule.learning_rate:g}" if phase.schedule else ""
     label = f"Phase {phase.index + 1}" if has_phases else "Plan"
     return (
-        f"{label:9}{'about ' * bool(job.state.budget)}{phase.steps:,} steps of "
-        f"{batch} x {own.max_seq_length} ({epochs:.3g} epochs), accumulation {accumulation}{rate}"
+        f"{label:9}{'about ' * bool(job.pacer.state())}{phase.steps:,} steps of "
+        f"{batch} x {phase.data.max_seq_length} ({job.epochs(phase):.3g} epochs), accumulation {accumulation}{rate}"
     )
 
 
-def start(job: Job, checkpoint: Checkpoint | None) -> None:
+def start(job: Job) -> None:
     for line in outline(job):
         log.info("%s", line)
-    if checkpoint is not None:
-        resuming(job, checkpoint)
+    if job.stored:
+        resuming(job, job.stored)
 
 
-def resuming(job: Job, checkpoint: Checkpoint) -> None:
-    settings = job.plan
-    before, step, is_branching = checkpoint.state, checkpoint.step, job.state.branch and job.state.records is None
-    log.info("%s from step %d", "Branching" if is_branching else "Resuming", step)
-    first, rate = Timeline(before.settings).schedule(step)
-    old = rate(0 if first == step else job.trainer.updates - before.schedule_origin)
+def resuming(job: Job, stored: StoredRun) -> None:
+    before, step = stored.plan, stored.checkpoint.step
+    log.info("%s from step %d", "Branching" if stored.is_parent else "Resuming", step)
+    first, rate = before.schedule(step)
+    old = rate(0 if first == step else job.trainer.updates - stored.checkpoint.record["schedule_origin"])
     new = job.trainer.schedule(job.trainer.updates) if job.trainer.schedule else old
-    if before.settings.max_steps != settings.max_steps and not job.state.budget:
+    if before.max_steps != job.plan.max_steps and not job.pacer.state():
         log.log(
             logging.INFO if old == new or job.phase.first_step == step else logging.WARNING,
             "--max-steps was %d and is now %d: the warmup stays, the schedule is redrawn to the new end, "
             "and the next learning rate is %.3g instead of %.3g",
-            *(before.settings.max_steps, settings.max_steps, new, old),
+            *(before.max_steps, job.plan.max_steps, new, old),
         )
-    if settings.stop_at_step is not None and settings.stop_at_step < checkpoint.step:
-        log.warning("--stop-at-step %d is behind the run, and has no effect", settings.stop_at_step)
+    if (job.limits.stop_at_step or step) < step:
+        log.warning("the run is past --stop-at-step %d, so it stops at once", job.limits.stop_at_step)
 
 
 def finish(job: Job, folder: RunFolder) -> None:
@@ -88,7 +86,7 @@ def finish(job: Job, folder: RunFolder) -> None:
         f"For a verdict and a plot: python -m pretrain report {shlex.quote(str(folder.path))}",
         f"For the dashboard: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}  # {dashboard.ADDRESS}",
     ]
-    if before := job.plan.init_from:
+    if before := job.plan.model.init_from:
         models = shlex.join([before, str(folder.model)])
         lines += [
             "A lower loss is not proof of a better model for your task. To find out, with your own labelled files:",
