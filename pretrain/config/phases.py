@@ -15,7 +15,7 @@ OF_A_PHASE = (
     *("data", "data_weights", "data_temperature", "text_column", "encoding", "document_break", "data_format"),
     *("max_seq_length", "objective", "mask_rate", "final_mask_rate", "whole_word_masking", "short_sequence_share"),
     *("global_batch_size", *RAMP, "gradient_accumulation_steps", "micro_batch_size", *SCHEDULE, *ROTARY),
-    *("weight_decay", "beta1", "beta2", "epsilon", "max_grad_norm", *LENGTHS[:3]),
+    *("weight_decay", "beta1", "beta2", "epsilon", "max_grad_norm", "max_steps", "epochs", "max_tokens"),
 )
 
 

@@ -1,7 +1,9 @@
 """What the user gave for a run: flags or keywords, over a YAML file or a recipe. No default is applied here."""
 
 import logging
+import os
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -73,15 +75,19 @@ class Request:
         """A flag overrides a shipped recipe in every phase. In a user's file, a phase keeps its own values."""
         phases, flags = self.file.values["phases"], without(self.flags, *LENGTHS)
         if not self.file.is_recipe:
-            for name in flags:
-                if numbers := [str(number) for number, phase in enumerate(phases, 1) if name in phase]:
-                    log.info("%s leaves alone the phases that have their own value: %s", flag(name), ", ".join(numbers))
+            say_what_phases_keep(flags, phases)
             return list(phases)
         is_other_model = "init_from" in flags or not flags.get("model", "modern-").startswith("modern-")
         if is_other_model and any(phase.keys() & ROTARY for phase in phases):
             log.info("The rotary bases of %s are for its own model, so they are left out", self.file.name)
             phases = [without(phase, *ROTARY) for phase in phases]
         return [_recipe_phase(self.file.values, phase, flags) for phase in phases]
+
+
+def say_what_phases_keep(flags: Iterable[str], phases: Sequence[Values]) -> None:
+    for name in sorted(set(flags) - set(LENGTHS)):
+        if numbers := [str(number) for number, phase in enumerate(phases, 1) if name in phase]:
+            log.info("%s leaves alone the phases that have their own value: %s", flag(name), ", ".join(numbers))
 
 
 def _recipe_phase(recipe: Values, phase: Values, flags: Values) -> Values:
@@ -101,7 +107,7 @@ def _read(name: str, flags: dict[str, Any]) -> ConfigFile:
     needed = [each for each, value in values.items() if value == "???"]  # a recipe cannot run without these flags
     if missing := [each for each in needed if each not in flags]:
         raise UserError(f"--config {name} needs {flag(missing[0])}")
-    is_generated = values != text  # only such a file has a version for the migration to take out
+    is_generated = values != text  # the migration takes out the version, which only a generated file has
     return ConfigFile(name, _checked(without(values, *needed), f"{name}: "), is_recipe(name), is_generated)
 
 
@@ -149,6 +155,7 @@ def _absolute(name: str, value: Any) -> Any:
         return [_absolute(name, each) for each in value]
     if not value or (name == "model" and re.fullmatch(r"[A-Za-z-]+(-\d+m)?", value)):
         return value
-    path = Path(value).expanduser()
+    if (path := Path(os.path.expanduser(value))).as_posix().startswith("~") and not path.exists():
+        raise UserError(f"{flag(name)} {value}: no such user, file or folder")
     is_pattern = not value.startswith("hf:") and any(character in value for character in "*?[")
     return str(path.absolute()) if path.exists() or is_pattern else value

@@ -25,8 +25,7 @@ def check_reading(files: Sequence[File], settings: CorpusSettings, stated: Colle
     untold = [path for path in paths if named_format(path) is None]
     if markup := [path for path in untold if path.suffix.lower() in _MARKUP and settings.data_format is None]:
         log.warning("%d of the files, such as %s, are read as text with all their markup", len(markup), markup[0])
-    if not (given and paths):
-        _refuse(given, "no file of text or table is read")
+    if not (given and paths):  # a prepared corpus may be given the flags that `prepare` had
         return
 
     kinds = {named_format(path, settings.data_format) for path in paths}

@@ -15,9 +15,10 @@ from pretrain.plan.plan import Branch
 log = logging.getLogger(__name__)
 
 _NO_RAMP = BatchRamp(initial=1, final=1, steps=0)
+_NOT_IN_STEPS = set(LENGTHS) - {"max_steps"}
 
 
-class Fork:
+class BranchPoint:
     """The parent's phases, as they stand at the step of the branch."""
 
     def __init__(self, branch: Branch) -> None:
@@ -67,7 +68,7 @@ class Fork:
         whole = done + ramp.progress(steps) if ramp else self._phases[0].ramp.progress(self._step + steps)
         share = (whole - done) / whole  # of the run, as a schedule counts it, that follows the branch
         if given.get("lr_schedule") == "wsd":
-            if given.keys() & LENGTHS[1:]:
+            if given.keys() & _NOT_IN_STEPS:
                 raise UserError("a decay spans the steps that the branch adds: give --max-steps, or --decay-proportion")
             if total > self._step and (total != planned or not was_wsd):
                 return share if self._has_one_schedule else 1.0  # a later schedule begins anew at the branch
@@ -76,7 +77,7 @@ class Fork:
         return None
 
     def _added_steps(self, given: Values) -> int:
-        if given.keys() & LENGTHS[1:]:
+        if given.keys() & _NOT_IN_STEPS:
             raise UserError("this branch adds a phase, so give the length of the whole run with --max-steps")
         if (total := self._total(given)) <= self._step:
             raise UserError(

@@ -25,7 +25,7 @@ _NEEDS: dict[str, tuple[Callable[[Settings], object], str]] = {
     "teacher_hidden_weight": (lambda s: s.teacher, "without --teacher"),
     "generator_width": (lambda s: s.objective == "rtd", "without --objective rtd"),
 }
-# A user's file may hold the others, for flags to choose among. These show that the file has left something out.
+# Refused in the user's own --config file too: they mean that its `init_from`, `teacher` or `objective` is missing.
 _ALSO_IN_A_FILE = {"head_steps", "teacher_weight", "teacher_hidden_weight", "generator_width"}
 
 

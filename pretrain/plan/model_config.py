@@ -72,8 +72,7 @@ def resumed_config(settings: Settings, stored: StoredRun, group: Group) -> Model
 
     def choose() -> dict[str, Any]:
         name, kept = settings.model, parse_config(stored.plan.identity.model)
-        is_the_same = name == stored.plan.model.model and (settings.init_from or not Path(name or "").exists())
-        if not name or is_the_same:
+        if not name or (name == stored.plan.model.model and not Path(name).exists()):
             return _with_flags(kept, {}, settings).model_dump(exclude_unset=True)
         config = _with_flags(kept if settings.init_from else None, named_values(name), settings)
         return config.model_dump(exclude_unset=True)

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from pretrain.data.sampling.samples import Samples
 from pretrain.parallel import Group
 from pretrain.plan.plan import Plan
 from pretrain.plan.resume import StoredRun
-from pretrain.plan.resume_checks import is_read_otherwise
+from pretrain.plan.resume_checks import had_other_readers
 from pretrain.store.migrations.cached_text import cached_corpora
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def load_phases(
     `tokenizer` holds the settings that give the model's tokenizer. Only the first phase's text can go into a new one.
     """
     arguments, loaded = phases[0].data, dict[str, TrainingData]()
-    cached = _cached_corpora(phases[0], stored, group) if stored else ()
+    cached: tuple[str, ...] = ()  # corpora that stand in for the first phase's raw files
 
     def load(reading: dict[str, Any], stated: Collection[str] = ()) -> TrainingData:
         if (key := repr(sorted(reading.items()))) not in loaded:
@@ -77,6 +78,14 @@ def load_phases(
     readings = [each.model_dump(include=set(DataSettings.model_fields)) for each in phases]
     first = readings[0] | dict(tokenizer)
     first |= {"data_weights": (1.0,) * len(arguments)} if phases[0].data_temperature else {}
+    for guess in _cached_corpora(phases[0], stored, group) if stored else ():
+        cached = tuple(guess)
+        with suppress(UserError):
+            if stored and load(first).fingerprint == stored.plan.identity.data:
+                log.info("The run goes on with its text as the cache has it, in %s", ", ".join(cached))
+                break
+        cached = ()
+        loaded.clear()
     # With other data in a later phase, a setting that the first has no use for may be meant for that one.
     data = load(first, () if stored or any(each.data != arguments for each in phases) else request.handwritten)
     known = [_Reading(arguments, first, slice(None))]
@@ -109,15 +118,12 @@ def load_phases(
     return data, blends, stored.plan.identity.readers if stored and cached else READERS
 
 
-def _cached_corpora(first: Settings, stored: StoredRun, group: Group) -> tuple[str, ...]:
-    """Collective. What stands in for a run's raw files where today's readers may make other documents of them."""
+def _cached_corpora(first: Settings, stored: StoredRun, group: Group) -> list[list[str]]:
+    """Collective. Only a run whose raw files today's readers may make into other documents looks for them."""
     cache, now = cache_folder(first.cache_dir, group), first.model_dump(mode="json")
-    found = group.on_root(
-        lambda: cached_corpora(stored.checkpoint.record, cache) if is_read_otherwise(stored, now) else []
+    return group.on_root(
+        lambda: cached_corpora(stored.checkpoint.record, cache) if had_other_readers(stored, now) else []
     )
-    if found:
-        log.info("The run goes on with its text as the cache has it, in %s", ", ".join(found))
-    return tuple(found)
 
 
 def mixtures(plan: Plan, blends: Sequence[Blend], data: TrainingData) -> list[TrainingData | Mixture]:

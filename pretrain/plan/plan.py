@@ -114,7 +114,7 @@ class Plan:
         return under_one_schedule(self.phases, 0)[0]
 
     def phase(self, step: int) -> Phase:
-        """Of the step that follows `step` finished ones, as are the next two."""
+        """`step` counts finished steps, here and in `schedule` and `mask_rate`."""
         return phase_at(self.phases, step)
 
     def schedule(self, step: int) -> tuple[int, Callable[[int], float]]:

@@ -1,7 +1,9 @@
-"""From a request to a plan. Every value that the user has left open is chosen in this file.
+"""From a request to a plan. The values that the user has left open are chosen in this file.
 
-A value comes from the first of these that has it: a flag, the --config file, the stored run that is resumed, and
-`_defaults`. What is still None then follows from the model and the data, in `resolve`.
+A setting comes from the first of these that has it: a phase's own value, a flag, the --config file, the stored run
+that is resumed, and its default in config/settings.py, such as 400 for `max_steps`. What is still None then follows
+from the model and the data, in `resolve`. Two things are settled before: in a shipped recipe a flag also replaces the
+phases' own values (config/request.py), and a branch's flags become a phase or a decay (plan/branch.py).
 """
 
 import math
@@ -37,7 +39,7 @@ from pretrain.plan.checks import check_phases, refuse_idle_flags
 from pretrain.plan.model_config import Origin
 from pretrain.plan.phase_data import Blend, load_phases
 from pretrain.plan.plan import CorpusSize, History, Identity, Plan
-from pretrain.plan.resume import StoredRun
+from pretrain.plan.resume import StoredRun, differences
 from pretrain.plan.teacher import SavedTeacher
 from pretrain.tasks.read.minimal_pairs import MinimalPairs, read_minimal_pairs
 
@@ -72,10 +74,10 @@ class Resolved:
 
     def plan(self, budget_steps: int | None = None) -> Plan:
         """`budget_steps` scales all of a new run to so many steps, its warmups and ramps too."""
-        settings, first_lengths = _in_steps(self.values, self.inputs.blends, self.stored, budget_steps)
+        settings, remembered = _in_steps(self.values, self.inputs.blends, self.stored, budget_steps)
         data = self.inputs.data
         corpus = CorpusSize(tokens=data.tokens, documents=data.documents, samples=data.samples_per_epoch)
-        return Plan.of(settings, self.identity, corpus, History(**self.decided, **first_lengths))
+        return Plan.of(settings, self.identity, corpus, History(**self.decided, **remembered))
 
     def with_lengths(self, plan: Plan, lengths: Sequence[int], step: int) -> Plan:
         """A budget's correction at `step`. It is resolved as a resume of `plan` that asks for these lengths."""
@@ -88,7 +90,8 @@ class Resolved:
 def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolved:
     """Collective. Writes to the cache only. The cheap checks come first, so that a mistake costs no tokenizing."""
     given = stored.changes(request) if stored else request.values()
-    values = updated(stored.plan.settings if stored else _defaults(given), given)
+    base = stored.settings if stored else defaults()
+    values = updated(base, _implied(given, base) | given)
     values = _filled(values, model=None if values["init_from"] else "tiny")
     first = phases_of(values)[0]
     objective_named(first.objective)
@@ -107,7 +110,7 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
         values |= {"objective": usual if config.takes_pairs else usual.removesuffix(PAIRS)}
     phases = phases_of(values)
     check_phases(phases, config)
-    if not stored:
+    if not stored or stored.is_parent:
         refuse_idle_flags(request, phases, config)
     if teacher := SavedTeacher(first.teacher, phases, group) if first.teacher else None:
         teacher.check_flags("teacher_weight" in request.handwritten, first.teacher_hidden_weight)
@@ -119,12 +122,13 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
     if teacher:
         teacher.check_words(data.tokenizer)
 
-    values = _filled(
-        values,
-        learning_rate=usual_learning_rate(values, config.hidden_size),
-        teacher_hidden_weight=teacher and (0.0 if teacher.predicts_words else 10.0),
-        generator_width=_generator_width(config.hidden_size) if first.objective == "rtd" else None,
-    )
+    if not stored:
+        values = _filled(
+            values,
+            learning_rate=usual_learning_rate(values, config.hidden_size),
+            teacher_hidden_weight=teacher and (0.0 if teacher.predicts_words else 10.0),
+            generator_width=_generator_width(config.hidden_size) if first.objective == "rtd" else None,
+        )
     identity = Identity(
         model=config.model_dump(),
         tokenizer=data.tokenizer.fingerprint,
@@ -136,7 +140,7 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
     )
     if stored:
         decided = stored.plan.history.model_dump(include={"order_seed", "recipe"})
-        decided |= {"branch": stored.branch, "rollback": stored.rollback(request)}
+        decided |= {"branch": stored.branch, "rollback": stored.last_rollback(request)}
     else:
         recipe = (request.file.name, request.file.values) if request.file.is_recipe else None
         order_seed = group.on_root(lambda: _order_seed(first, origin))
@@ -146,14 +150,15 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
     return Resolved(values, inputs, identity, decided, stored.plan if stored else None)
 
 
-def _defaults(given: Values) -> Values:
-    """Those of config/settings.py, and the two that follow from another flag."""
-    values = Settings.model_construct().model_dump(mode="json")
-    if given.get("engine") == "onnxruntime":
-        values["precision"] = "fp32"
-    if given.get("keep_whitespace"):  # blank lines are whitespace too
-        values["document_break"] = "file"
-    return values
+def defaults() -> Values:
+    return Settings.model_construct().model_dump(mode="json")
+
+
+def _implied(given: Values, base: Values) -> Values:
+    """The two defaults that follow from another flag."""
+    changed = {name: value for name, value in given.items() if value != base.get(name)}
+    implied = {"precision": "fp32"} if changed.get("engine") == "onnxruntime" else {}
+    return implied | ({"document_break": "file"} if changed.get("keep_whitespace") else {})  # blank lines are kept too
 
 
 def _filled(values: Values, **defaults: Any) -> Values:
@@ -164,7 +169,7 @@ def _filled(values: Values, **defaults: Any) -> Values:
 
 
 def usual_learning_rate(values: Values, width: int) -> float:
-    """The peak rate of a run that states none. It falls with the model's width."""
+    """The peak rate of a run that states none. It is `at_128` x (128 / width) ** `power`, and no more than `at_128`."""
     is_muon = values["optimizer"] == "muon"
     at_128, power = (3e-3, 1.0) if is_muon else (2e-3, 1.285)
     # A trained model gets a quarter, unless it has much to learn anew. A new tokenizer was measured only with Muon.
@@ -186,7 +191,7 @@ def _tokenizer(
     """The settings with which the data finds its tokenizer, from the first case that applies, and any added words."""
     # A resumed run has its own. If flags ask for another, that is found as below, and must prove to be the same.
     if stored:
-        is_asked_for = resume_checks.differences(stored.plan.first.values, settings.model_dump(), OnResume.TOKENIZER)
+        is_asked_for = differences(stored.plan.first.values, settings.model_dump(), OnResume.TOKENIZER)
         if settings.extend_vocab or not is_asked_for:
             return {"tokenizer": str(stored.checkpoint.path), "vocab_size": None, "tokenizer_type": None}, {}
     # A trained model keeps its own, to which --extend-vocab adds words.
@@ -219,17 +224,17 @@ def _in_steps(
     """The settings with every duration in steps, and the lengths that `History` remembers."""
     phases, stated = phases_of(values), values["phases"] or [{}]
     asked = [_phase_length(phase, blend.samples_per_epoch) for phase, blend in zip(phases, blends, strict=True)]
-    lengths, at_first = _run_lengths(values, phases, asked, stored, budget_steps)
+    lengths, first_lengths = _run_lengths(values, phases, asked, stored, budget_steps)
     first_span = sum(lengths[: next((n for n, own in enumerate(stated) if n and own.keys() & SCHEDULE), None)])
     warmup_basis = stored.history.warmup_basis if stored else first_span
-    factor = sum(at_first) / sum(asked)  # what a phase states in steps or tokens is scaled with it
+    factor = sum(first_lengths) / sum(asked)  # what a phase states in steps or tokens is scaled with it
 
     settled: list[Values] = []
     for index, (phase, own) in enumerate(zip(phases, stated, strict=True)):
-        begun = stored.phases[index].ramp.steps if stored and index < len(stored.phases) else None
-        ramp = _ramp(phase, factor if own.keys() & RAMP else 1, begun or lengths[index])
+        stored_ramp = stored.phases[index].ramp.steps if stored and index < len(stored.phases) else None
+        ramp = _ramp(phase, factor if own.keys() & RAMP else 1, stored_ramp or lengths[index])
         if any(name.startswith("warmup_") for name in own):
-            warmup = _warmup(phase, ramp, at_first[index], factor)
+            warmup = _warmup(phase, ramp, first_lengths[index], factor)
         else:  # the run's warmup is its first phase's
             warmup = 0.0 if index else _warmup(phase, ramp, warmup_basis, 1)
         of_ramp = {"initial_batch_size": ramp.initial, "batch_ramp_steps": ramp.steps} if ramp.steps else {}
@@ -268,11 +273,11 @@ def _run_lengths(
     if stored and len(stored.phases) == len(asked) and (total or values["budget_minutes"]):
         # The phases keep the lengths that they had, and a new total moves the end of the last.
         lengths = [each.steps for each in stored.phases]
-        at_first = asked if lengths == asked else _shared_out(stored.history.first_total, asked)
+        first_lengths = asked if lengths == asked else _shared_out(stored.history.first_total, asked)
         lengths[-1] += (total or sum(lengths)) - sum(lengths)
         if lengths[-1] < 1:
             raise UserError(f"a length of {total} steps ends before the run's last phase begins")
-        return lengths, at_first
+        return lengths, first_lengths
     if total and total < len(asked):
         raise UserError(f"{total} steps are too few for {len(asked)} phases")
     lengths = _shared_out(total, asked) if total else asked

@@ -2,21 +2,18 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from pretrain.config.phases import Values, without
 from pretrain.config.resume_rules import OnResume
-from pretrain.config.settings import Settings, flag, settings_with
+from pretrain.config.settings import Settings
 from pretrain.data.read.documents import READERS
 from pretrain.data.read.folders import is_corpus
 from pretrain.errors import UserError
 from pretrain.plan.phase import Phase
 from pretrain.plan.plan import Plan
-from pretrain.plan.resume import StoredRun, another_run
+from pretrain.plan.resume import StoredRun, another_run, differences, has_moved
 
 log = logging.getLogger(__name__)
-
-_READ_ONCE = ("init_from", "tokenizer")  # a checkpoint has all that a run needs of them
 
 
 def check_first_phase(stored: StoredRun, first: Settings) -> None:
@@ -50,29 +47,16 @@ def check_continues(stored: StoredRun, plan: Plan, resume_from: int | None) -> N
         log.warning("this rollback changes no setting, so it repeats the same steps: a flag that is left out is kept")
 
 
-def is_read_otherwise(stored: StoredRun, now: Values) -> bool:
+def had_other_readers(stored: StoredRun, now: Values) -> bool:
     """Whether `now` names the run's own raw files, which other readers than today's have made into its documents."""
     before = stored.plan.first.values
     if stored.plan.identity.readers == READERS or differences(without(before, "data", "eval_data"), now, OnResume.DATA):
         return False
     old, new = before["data"] + before["eval_data"], now["data"] + now["eval_data"]
     has_raw_files = not all(is_corpus(Path(each)) for each in new)
-    return has_raw_files and len(old) == len(new) and all(map(_is_same_or_moved, old, new))
-
-
-def differences(before: Values, now: Values, *rules: OnResume) -> str:
-    def shown(value: Any) -> str:
-        return "unset" if value in (None, []) else " ".join(map(str, value)) if isinstance(value, list) else str(value)
-
-    changed = [name for name in settings_with(*rules) if name in before and before[name] != now[name]]
-    changed = [name for name in changed if not (name in _READ_ONCE and _is_same_or_moved(before[name], now[name]))]
-    return "; ".join(f"{flag(name)} {shown(before[name])}, not {shown(now[name])}" for name in changed)
-
-
-def _is_same_or_moved(old: str | None, new: str | None) -> bool:
-    if old is None or new is None or old == new:
-        return old == new
-    return Path(old).name == Path(new).name and Path(old).is_absolute() and not Path(old).exists()
+    return (
+        has_raw_files and len(old) == len(new) and all(a == b or has_moved(a, b) for a, b in zip(old, new, strict=True))
+    )
 
 
 def _check_text(stored: StoredRun, plan: Plan) -> None:
@@ -82,7 +66,7 @@ def _check_text(stored: StoredRun, plan: Plan) -> None:
         raise another_run(folder, f"another tokenizer ({differences(*settings, OnResume.TOKENIZER)})")
     if (now.data, now.eval_data) == (before.data, before.eval_data):
         return
-    if not is_read_otherwise(stored, plan.first.values):
+    if not had_other_readers(stored, plan.first.values):
         changed = differences(*settings, OnResume.DATA) or "the files of --data or --eval-data have changed"
         raise another_run(folder, f"other data ({changed})")
     log.warning(
@@ -118,7 +102,7 @@ def _same_phase(stored: StoredRun, plan: Plan, old: Phase, where: str) -> Phase:
         raise another_run(folder, f"{where}{old.steps} steps, which it has trained up to step {step}")
     if changed := differences(old.values, new.values, OnResume.FIXED):
         raise another_run(folder, where + changed)
-    is_comparable = old.index and not is_read_otherwise(stored, plan.first.values)
+    is_comparable = old.index and not had_other_readers(stored, plan.first.values)
     if is_comparable and plan.identity.phases[old.index] != stored.plan.identity.phases[old.index]:
         changed = differences(old.values, new.values, OnResume.DATA) or "its files have changed"
         raise another_run(folder, f"{where}other data ({changed})")

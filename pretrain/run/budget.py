@@ -16,7 +16,7 @@ _REHEARSED = 4  # micro-batches; on a GPU the first compiles and the second reco
 
 
 class Budget(Pacer):
-    """Its methods are collective, and go by rank 0's clock. Work is counted in FLOPs."""
+    """Its methods but `is_due` and `state` are collective, and go by rank 0's clock. Work is counted in FLOPs."""
 
     def __init__(self, job: Job, resolved: Resolved, minutes: float, started: float) -> None:
         """`started` is on the monotonic clock."""
@@ -56,7 +56,6 @@ class Budget(Pacer):
         return time.monotonic() - self._zero >= self._next_look
 
     def state(self) -> dict[str, Any]:
-        """Not collective, as `is_due` is not."""
         return {"minutes": self._minutes, "seconds_spent": time.monotonic() - self._zero}
 
     def look(self) -> None:

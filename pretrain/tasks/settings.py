@@ -48,7 +48,7 @@ class TaskSettings(LabelledDataSettings):
     global_batch_size: int = Field(default=32, gt=0, le=2**20)
     """Examples in a step, over all ranks and micro-batches."""
     micro_batch_size: PositiveInt | None = None
-    """The most examples in a micro-batch. Default: about 4,096 tokens."""
+    """The most examples in a micro-batch. Default: about 4,096 tokens on a CPU, and what fits on a GPU."""
     learning_rate: PositiveFloat | None = None
     """The peak rate. Default: finetune takes it from the task and the model's width, and compare tries a few."""
     learning_rates: tuple[PositiveFloat, ...] = Field(default=(), max_length=100)
@@ -60,7 +60,7 @@ class TaskSettings(LabelledDataSettings):
     weight_decay: float = as_in_training("weight_decay")
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = as_in_training("dropout")
     precision: Literal["fp16", "bf16", "fp32"] | None = None
-    """Of the matrix products in training; the test is in fp32. Default: fp16 on GPUs, fp32 on CPUs."""
+    """Of the matrix products; a CPU scores in fp32. Default: fp16 on GPUs, fp32 on CPUs."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the new head's weights, the order of examples and dropout."""
     seeds: int = Field(default=1, ge=1, le=1000)
@@ -80,7 +80,7 @@ class TaskSettings(LabelledDataSettings):
     @property
     def training_flags(self) -> list[str]:
         """Those that were given and that only training uses."""
-        in_scoring = {"max_seq_length", "epochs", "micro_batch_size", "metric", "predictions"}
+        in_scoring = {"max_seq_length", "epochs", "micro_batch_size", "metric", "predictions", "precision"}
         own = TaskSettings.model_fields.keys() - LabelledDataSettings.model_fields.keys()
         return [flag(name) for name in sorted(self.model_fields_set & own - in_scoring)]
 

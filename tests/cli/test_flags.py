@@ -11,7 +11,7 @@ from pretrain.config import hints
 from pretrain.config.phases import phases_of, updated
 from pretrain.config.settings import Settings, flag
 from pretrain.errors import UserError
-from pretrain.plan.resolve import _defaults
+from pretrain.plan.resolve import defaults
 from tests.helpers import BIN, ROOT, cli, finish, request, start, weights
 
 CONFIG = "learning-rate: 1e-4\nmax_steps: 010\ndata: café.txt\nzero: yes\nprecision: bf16\n"
@@ -19,7 +19,7 @@ CONFIG = "learning-rate: 1e-4\nmax_steps: 010\ndata: café.txt\nzero: yes\npreci
 
 def settings(line, *more):
     """What was given, over the defaults."""
-    return phases_of(updated(_defaults({}), request(*line.split(), *more).values()))[0]
+    return phases_of(updated(defaults(), request(*line.split(), *more).values()))[0]
 
 
 def test_flags_take_hyphens_or_underscores_and_values_stay_as_typed():

@@ -8,7 +8,7 @@ from pretrain.config.phases import phases_of, updated
 from pretrain.config.yaml_files import read_config, recipes
 from pretrain.errors import UserError
 from pretrain.model import named_config
-from pretrain.plan.resolve import _defaults
+from pretrain.plan.resolve import defaults
 from tests.helpers import ROOT, cli, job_of, metrics, request
 
 PUBLISHED = ["bert-phase1", "bert-phase2", "mosaic-base", "nvidia-large-phase1", "nvidia-large-phase2"]
@@ -17,7 +17,7 @@ SECOND_PHASES = [name for name in recipes() if name.endswith("-phase2")]
 
 def phases(name, *flags):
     given = request("--config", name, *["--init-from", "run"] * (name in SECOND_PHASES), *flags).values()
-    return phases_of(updated(_defaults(given), given))
+    return phases_of(updated(defaults(), given))
 
 
 def recipe(name):

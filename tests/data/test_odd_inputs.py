@@ -14,7 +14,7 @@ from pretrain.data.read.streams import zstd
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from tests.data.corpora import SAMPLES, ids_of, load, prepared, prose, read, write_documents, write_vocabulary
-from tests.helpers import cli, shared
+from tests.helpers import ROOT, cli, shared
 
 TEXTS = ["The river rises, and R&D <sic> follows.", "A lighthouse stands.", "The library opened in spring."]
 LINES = "".join(json.dumps({"id": number, "text": text}) + "\n" for number, text in enumerate(TEXTS))
@@ -239,9 +239,13 @@ def test_our_own_output_does_not_come_back_as_data(pattern, tmp_path):
         ("prose.txt", {"eval_data": (str(SAMPLES / "hdf5"),), "held_out_share": 0.2}, "--held-out-share has no effect"),
         ("hdf5", {"mask_rate": 0.3}, "--mask-rate has no effect"),
         ("hdf5", {"deduplicate": True}, "--deduplicate has no effect"),
-        ("prose.txt", {"cased": True}, "--cased has no effect"),
+        (
+            "prose.txt",
+            {"cased": True, "tokenizer": str(ROOT / "tests/stored/v1/corpus/tokenizer")},
+            "--cased has no effect",
+        ),
         ("prose.txt", {"vocab_size": 64}, "--vocab-size has no effect"),
-        ("hdf5", {"encoding": "cp1252"}, "--encoding has no effect"),
+        ("hdf5", {"encoding": "cp1252"}, None),
         ("prose.txt", {"document_break": "line", "encoding": "utf-8-sig", "whole_word_masking": True}, None),
         ("documents.csv", {"data_format": "tsv", "text_column": "TEXT"}, None),
     ],

@@ -6,6 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from pretrain.config.data import DataSettings
+from pretrain.config.model import ModelSettings
+from pretrain.config.settings import ObjectiveSettings
 from pretrain.engines.autograd import AutogradEngine
 from pretrain.model import build_model, parse_config
 from pretrain.model.init.weight_init import init_as_published
@@ -44,15 +47,15 @@ def noisy_batch(lengths=LENGTHS, seed=0, rate=0.3, pairs=False):
 
 def detection(model, ops, precision="fp32", generator_ops=None):
     objective = ReplacedTokens(model, ops, precision)
-    plan = SimpleNamespace(generator_width=None, compile=True, mask_rate=0.15, seed=0, weight_init="bert")
-    objective.prepare(Setup(plan, SimpleNamespace(sources=[], eval_sets={}), Group(), None, False))
+    settings = ObjectiveSettings(), ModelSettings(weight_init="bert"), DataSettings()
+    objective.prepare(Setup(*settings, True, SimpleNamespace(sources=[], eval_sets={}), Group(), None, False))
     objective.generator_ops = generator_ops or objective.generator_ops
     shaken(objective.generator, 5), shaken(objective.head, 6)
     return objective
 
 
 def distillation(model, ops, teacher, teacher_ops, precision="fp32", weight=0.7, hidden_weight=3, pairs=False):
-    frozen = Teacher("", "", teacher.requires_grad_(False).eval(), teacher_ops, WORDS, weight, hidden_weight)
+    frozen = Teacher("", teacher.requires_grad_(False).eval(), teacher_ops, WORDS, weight, hidden_weight)
     objective = Distillation(model, ops, precision, pairs, frozen)
     if hidden_weight:
         shaken(objective.projection, 7)

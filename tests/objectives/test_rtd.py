@@ -242,7 +242,7 @@ def test_a_published_discriminator_is_continued_with_a_new_generator(family, sma
     [
         (["--engine=onnxruntime"], "cannot train this model or objective"),
         (["--objective=rtd+nsp"], "should be"),
-        (["--objective=mlm", "--generator-width=64"], "--generator-width has no effect on --objective mlm"),
+        (["--objective=mlm", "--generator-width=64"], "--generator-width has no effect without --objective rtd"),
         (["--teacher=any"], "--teacher teaches masked words"),
         (["--data", ROOT / "data/samples/hdf5/sample_training_0.hdf5", "--max-seq-length=128",
           "--tokenizer", ROOT / "data/samples/hdf5/vocab.txt"], "not HDF5 shards"),

@@ -131,8 +131,9 @@ def test_a_teacher_without_a_head_teaches_its_hidden_states(flags, tmp_path):
 def test_a_resume_refuses_a_changed_or_missing_teacher(flags, teacher, tmp_path):
     copy, run = shutil.copytree(teacher / "model", tmp_path / "copy"), [*flags, "--output-dir", tmp_path / "run"]
     cli(*run, "--teacher", copy, "--stop-at-step=1")
+    (without := tmp_path / "without.yaml").write_text("teacher: null")
     with pytest.raises(UserError, match=r"--teacher \S+copy, not unset"):
-        cli(*run)
+        cli(*run, "--config", without)
     with pytest.raises(UserError, match="--teacher-weight"):
         cli(*run, "--teacher", copy, "--teacher-weight=0.5")
     tensors = {name: each.clone() for name, each in load_file(copy / "model.safetensors").items()}
@@ -173,7 +174,7 @@ def test_what_cannot_teach_is_refused(flags, teacher, tmp_path):
         "can teach only its hidden states": ["--teacher", body, "--teacher-hidden-weight=0"],
         "--teacher: --max-seq-length 128 is beyond the model's 66": ["--teacher", body, "--max-seq-length=128"],
         "--teacher: .*no such folder": ["--teacher", tmp_path / "absent"],
-        "--teacher-weight needs --teacher": ["--teacher-weight=0.5"],
+        "--teacher-weight has no effect without --teacher": ["--teacher-weight=0.5"],
         "cannot run a --teacher": ["--teacher", teacher, "--engine=onnxruntime"],
     }
     for message, more in cases.items():

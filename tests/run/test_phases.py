@@ -437,3 +437,30 @@ def test_check_rehearses_every_phase(config, tmp_path, capsys, monkeypatch):
     huge = long | {"global_batch_size": 500_000, "micro_batch_size": 500_000}
     with pytest.raises(UserError, match=r"in phase 2, .*the run needs"):
         cli("check", *config({"max_steps": 2}, huge), "--output-dir", tmp_path / "run")
+
+
+@pytest.mark.parametrize("length", [["--max-tokens", 3000], ["--epochs", 0.3]])
+@pytest.mark.parametrize("phases", [[], [{"max_tokens": 5000}, {"max_tokens": 2000}]])
+def test_a_ramp_of_no_stated_length_resumes_as_it_began(config, tmp_path, length, phases):
+    flags = [
+        *config(*phases),
+        "--initial-batch-size",
+        2,
+        *(length if not phases else ["--max-steps", 17]),
+        "--output-dir",
+    ]
+    cli(*flags, tmp_path / "whole")
+    for more in (["--stop-at-step", 3], [], []):
+        cli(*flags, run := tmp_path / "run", *more)
+    assert weights(run) == weights(tmp_path / "whole") and not (run / "set-aside").exists()
+
+
+def test_a_resumed_branch_refuses_its_parents_value_and_a_new_one_an_idle_flag(parent, tmp_path):
+    branch = ["--branch-from", parent[0] / "checkpoints" / "step-00000008", "--output-dir", tmp_path / "branch"]
+    with pytest.raises(UserError, match="--decay-proportion has no effect"):
+        cli(*branch, "--decay-proportion", 0.5)
+    cli(*branch, "--mask-rate", 0.3, "--stop-at-step", 9)
+    with pytest.raises(UserError, match=r"--mask-rate 0\.3, not 0\.15"):
+        cli(*branch, "--mask-rate", 0.15)
+    cli(*branch, "--stop-at-step", 10)
+    assert metrics(tmp_path / "branch", "phase") == [2, 2]

@@ -264,3 +264,18 @@ def test_a_checkpoint_moves_between_rank_counts_and_sharding(flags, tmp_path, op
     launch("-m", "pretrain", *moving, "--zero", "--stop-at-step", 9, ranks=3, launcher=launcher)
     cli(*moving)
     assert metrics(tmp_path / "moving", "loss") == pytest.approx(metrics(tmp_path / "whole", "loss"), abs=1e-4)
+
+
+def test_a_rollback_keeps_what_the_run_has_been_given_since(flags, copy):
+    cli(*flags, "--output-dir", copy, "--max-steps", STEPS + 4, "--stop-at-step", STEPS + 2)
+    cli("--output-dir", copy, "--resume-from", 8, "--learning-rate", 1e-4)
+    assert metrics(copy, "step")[-1] == STEPS + 4 and max(metrics(copy, "learning_rate")[8:]) < 1e-4
+
+
+def test_an_edited_model_file_is_noticed_beside_init_from(flags, unbroken, tmp_path):
+    (shape := tmp_path / "deep.json").write_text(json.dumps({"num_hidden_layers": 3}))
+    command = [*flags, "--init-from", unbroken, "--resize", "--model", shape, "--output-dir", tmp_path / "run"]
+    cli(*command, "--stop-at-step", 1)
+    shape.write_text(json.dumps({"num_hidden_layers": 4}))
+    with pytest.raises(UserError, match=r"another --model \(num_hidden_layers 3, not 4"):
+        cli(*command)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from pretrain.errors import UserError
-from pretrain.run import loop, pair_scores
+from pretrain.run import evaluator
 from pretrain.run.trackers import tracker
 from tests.cluster.faults import Rig, is_gone, status, wait_for
 from tests.helpers import cli, launch, metrics, weights
@@ -74,7 +74,7 @@ def test_a_requeued_and_moved_run_is_one_run_in_each_tracker(flags, untracked, t
     pytest.importorskip("wandb"), pytest.importorskip("mlflow")
     both = [*flags, "--report-to", "wandb", "mlflow"]
     with monkeypatch.context() as patch:  # the signal cuts the evaluation of step 4 short
-        patch.setattr(loop, "score", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
+        patch.setattr(evaluator, "score", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
         patch.setattr(tracker, "_HURRIED_SECONDS", 200)  # the machine may be busy
         assert cli(*both, "--output-dir", tmp_path / "first") == 75
     assert in_mlflow(tmp_path / "first" / "mlruns")[0][0].info.status == "KILLED"
@@ -158,15 +158,13 @@ def pairs(tmp_path):
 def test_minimal_pairs_are_scored_at_each_evaluation_as_evaluate_does(
     flags, untracked, pairs, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(pair_scores, "_AT_ONCE", 3)
+    monkeypatch.setattr(evaluator, "_PAIRS_AT_ONCE", 3)
     command, scores = (
         [*flags, "--eval-pairs", pairs, "--output-dir", run := tmp_path / "run"],
-        pair_scores.pair_accuracy,
+        evaluator.pair_accuracy,
     )
     with monkeypatch.context() as patch:
-        patch.setattr(
-            pair_scores, "pair_accuracy", lambda *given: signal.raise_signal(signal.SIGUSR1) or scores(*given)
-        )
+        patch.setattr(evaluator, "pair_accuracy", lambda *given: signal.raise_signal(signal.SIGUSR1) or scores(*given))
         assert cli(*command) == 75
     cli(*command)
     assert weights(run) == weights(untracked) and [step for step, _ in curve(run, "eval_pair_accuracy")] == [4, 8, 12]

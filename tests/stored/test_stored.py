@@ -21,7 +21,7 @@ from pretrain.config import yaml_files
 from pretrain.config.resume_rules import OnResume
 from pretrain.config.settings import Settings, settings_with
 from pretrain.errors import UserError
-from pretrain.plan import resolve
+from pretrain.plan import phase_data, resolve
 from pretrain.plan.plan import Plan
 from pretrain.store import checkpoints
 from pretrain.store.run_folder import RunFolder
@@ -189,8 +189,8 @@ def other_defaults(monkeypatch):
         monkeypatch.setattr(field, "default", named.get(name) or _other(field.default, field))
     monkeypatch.setattr(resolve, "usual_learning_rate", lambda *_: 0.5)
     monkeypatch.setattr(resolve, "_generator_width", lambda _: 128)
-    monkeypatch.setattr(resolve, "_order_seed", lambda *_: 7)
-    assert resolve._defaults({})["beta1"] == 0.45 and resolve._defaults({})["optimizer"] == "stable-adamw"
+    monkeypatch.setattr(resolve, "_order_seed", lambda settings, origin: 7 if origin else settings.seed)
+    assert resolve.defaults()["beta1"] == 0.45 and resolve.defaults()["optimizer"] == "stable-adamw"
 
 
 @pytest.mark.parametrize("stored", cases(), indirect=True)
@@ -199,9 +199,7 @@ def test_no_default_reaches_a_stored_run(stored, other_defaults):
     assert_losses(stored.run, stored.unbroken)
 
 
-def test_a_run_goes_on_by_its_folder_alone_whatever_the_defaults_and_its_recipe_become(
-    small, tmp_path, request, monkeypatch
-):
+def test_a_run_goes_on_whatever_the_defaults_and_its_recipe_become(small, tmp_path, request, monkeypatch):
     flags = [*small, "--config", "fast-2", "--max-steps", 8, "--output-dir"]
     cli(*flags, tmp_path / "whole")
     cli(*flags, broken := tmp_path / "broken", "--stop-at-step", 2)
@@ -227,3 +225,20 @@ def test_other_data_is_refused_though_the_run_had_other_readers(stored):
     (other := stored.folder / "other.txt").write_text((stored.folder / "prose.txt").read_text()[200:])
     with pytest.raises(UserError, match=r"other data \(--data"):
         cli(*stored.resuming("config"), "--data", other)
+
+
+@pytest.mark.parametrize("stored", ["v2"], indirect=True)
+def test_a_length_that_was_added_to_a_phased_config_still_counts(stored):
+    stored.config.write_text(stored.config.read_text() + "max_steps: 14\n")
+    cli("--config", stored.config)
+    assert metrics(stored.run, "step")[-1] == 14
+
+
+@pytest.mark.parametrize("stored", ["v1-raw+cache"], indirect=True)
+def test_a_cached_corpus_stands_in_only_if_its_fingerprint_is_the_runs(stored, monkeypatch):
+    (other := stored.folder / "other.txt").write_text((stored.folder / "prose.txt").read_text()[200:])
+    tokenizer = next(stored.run.glob("checkpoints/*"))
+    cli("prepare", "--data", other, "--tokenizer", tokenizer, "--output-dir", wrong := stored.folder / "wrong")
+    monkeypatch.setattr(phase_data, "cached_corpora", lambda *_: [[str(wrong)]])
+    cli(*stored.resuming("config"))
+    assert_losses(stored.run, stored.unbroken)

@@ -1,4 +1,4 @@
-"""A cache of finished fine-tunes' predictions. A file's name is a hash of the model, the data and the settings."""
+"""A cache of finished fine-tunes' predictions. A file's name is a hash of the model, the data, settings and release."""
 
 import logging
 import zipfile
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pretrain import __version__
 from pretrain.data.arrays import digest
 from pretrain.errors import UserError
 from pretrain.store.files import new_file
@@ -14,9 +15,6 @@ from pretrain.tasks.fine_tuner import FineTuner, Fit, Predictions
 
 log = logging.getLogger(__name__)
 
-# Part of every name. Change it when the same settings would give other answers. It does not follow the package's
-# version, or each upgrade would discard the finished fine-tunes.
-_SALT = (1, "0.1.0")
 _DECIDING = {"epochs", "global_batch_size", "micro_batch_size", "warmup_proportion", "weight_decay"}
 
 
@@ -43,7 +41,7 @@ def _name(tuner: FineTuner, rate: float, seed: int) -> str:
     task = [tuner.task.name, tuner.task.description]
     data = {name: each.fingerprint for name, each in tuner.task.splits.items()}
     training = [tuner.settings.model_dump(include=_DECIDING), tuner.precision, rate, seed] if tuner.steps else None
-    return digest([*_SALT, tuner.start.fingerprint, task, data, training])
+    return digest([__version__, tuner.start.fingerprint, task, data, training])
 
 
 def _read(path: Path) -> Predictions | None:

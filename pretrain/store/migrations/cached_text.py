@@ -5,9 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+_GUESSES = 3  # each costs an index of its corpus
 
-def cached_corpora(record: dict[str, Any], cache: Path) -> list[str]:
-    """The folders of the corpora that a checkpoint's run trains on, in order. Empty unless all are found."""
+
+def cached_corpora(record: dict[str, Any], cache: Path) -> list[list[str]]:
+    """Guesses at the folders of the corpora that a checkpoint's run trains on. The data's fingerprint must confirm one."""
     identity, settings = record["identity"], record["settings"]
     found: dict[str, tuple[int, str]] = {}
     for path in sorted(cache.glob("corpora/*/manifest.json")):
@@ -16,7 +18,7 @@ def cached_corpora(record: dict[str, Any], cache: Path) -> list[str]:
                 found[manifest["fingerprint"]] = manifest["tokens"], str(path.parent)
     evaluated = [fingerprint for each in identity["eval_data"] for fingerprint in each]
     if not settings["eval_data"]:  # the held-out text is then part of each corpus, which names them all
-        return [found[each][1] for each in evaluated] if found.keys() >= set(evaluated) else []
-    # Training leaves out the documents of --eval-data, so its corpus is the smallest that is large enough.
+        return [[found[each][1] for each in evaluated]] if found.keys() >= set(evaluated) else []
+    # Training leaves out the documents of --eval-data, so its corpus has at least the tokens that it counted.
     large = [each for name, each in found.items() if name not in evaluated and each[0] >= record["corpus"]["tokens"]]
-    return [min(large)[1]] if large and not settings["data_weights"] else []
+    return [] if settings["data_weights"] else [[folder] for _, folder in sorted(large)[:_GUESSES]]

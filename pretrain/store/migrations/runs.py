@@ -75,7 +75,6 @@ def _settings_2_to_3(settings: Record) -> Record:
     settings |= {name: value for name, value in meant.items() if settings.get(name) is None}
     meant_in_a_phase = {"decay_proportion": 0.2, "learning_rate": 0.0}
     if phases := settings.get("phases"):
-        settings["max_steps"] = None  # it was their sum
         settings["phases"] = [
             {name: meant_in_a_phase.get(name) if value is None else value for name, value in phase.items()}
             for phase in phases
@@ -89,6 +88,11 @@ def _config_2_to_3(values: Record) -> Record:
     # The model decided these two. Left out, they keep the checkpoint's values on a resume.
     open_values = [name for name in ("generator_width", "teacher_hidden_weight") if values.get(name) is None]
     return {name: value for name, value in _settings_2_to_3(values).items() if name not in open_values}
+
+
+def _plan_2_to_3(settings: Record) -> Record:
+    """A checkpoint had the sum of its phases as `max_steps`. In a config.yaml, that is the user's and scales them."""
+    return _settings_2_to_3(settings) | ({"max_steps": None} if settings["phases"] else {})
 
 
 def _checkpoint_1_to_2(record: Record) -> Record:
@@ -106,7 +110,7 @@ def _checkpoint_1_to_2(record: Record) -> Record:
 def _checkpoint_2_to_3(record: Record) -> Record:
     """The state had one set of fields. Now the plan and each observer have their own."""
     old, model, logs = record["settings"], record["identity"]["model"], record["records"] or {}
-    settings, branch = _settings_2_to_3(old), record["branch"]
+    settings, branch = _plan_2_to_3(old), record["branch"]
     if old["objective"] == "rtd" and model["hidden_size"] >= 64:
         settings["generator_width"] = old["generator_width"] or -(-model["hidden_size"] // 256) * 64
     if old["teacher"] and old["teacher_hidden_weight"] is None:  # a teacher of hidden states adds a projection
@@ -117,7 +121,7 @@ def _checkpoint_2_to_3(record: Record) -> Record:
         "first_total": record["first_total"] or old["max_steps"],
         "recipe": None,
         "rollback": record["rollback"],
-        "branch": branch and {"step": branch["step"], "settings": _settings_2_to_3(branch["settings"])},
+        "branch": branch and {"step": branch["step"], "settings": _plan_2_to_3(branch["settings"])},
     }
     observers = {
         "evaluation": {
