@@ -20,6 +20,7 @@ from pretrain.data.read.documents import READERS
 from pretrain.data.read.folders import is_corpus
 from pretrain.data.sampling.mixture import Mixture
 from pretrain.data.sampling.samples import Samples
+from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.plan.plan import Plan
 from pretrain.plan.resume import StoredRun

@@ -9,7 +9,7 @@ _GUESSES = 3  # each costs an index of its corpus
 
 
 def cached_corpora(record: dict[str, Any], cache: Path) -> list[list[str]]:
-    """Guesses at the folders of the corpora that a checkpoint's run trains on. The data's fingerprint must confirm one."""
+    """Guesses at the folders of the corpora that a run trains on. The data's fingerprint must confirm one."""
     identity, settings = record["identity"], record["settings"]
     found: dict[str, tuple[int, str]] = {}
     for path in sorted(cache.glob("corpora/*/manifest.json")):
