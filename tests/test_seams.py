@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from dataclasses import replace
+from typing import ClassVar
 
 import pytest
 import transformers
@@ -75,19 +76,25 @@ def test_a_new_family_is_one_line_in_the_table(small, tmp_path, monkeypatch):
     from pretrain.model.families.bert.config import BertConfig
 
     class Config(BertConfig):
-        types = {"data2vec-text": ("data2vec", "Data2VecText")}  # noqa: RUF012
-        model_type: str = "data2vec-text"
+        types = {"ernie": ("ERNIE", "Ernie")}  # noqa: RUF012
+        model_type: str = "ernie"
+        position_offset: ClassVar = 0
 
         def stock_name(self, name):
-            return super().stock_name(name).replace("roberta.", "data2vec_text.")
+            return name.replace("bert.", "ernie.")
 
-    monkeypatch.setitem(table._BY_TYPE, "data2vec-text", replace(bert.FAMILY, config=Config))
-    (tmp_path / "config.json").write_text(json.dumps(SMALL_MODEL | {"model_type": "data2vec-text"}))
+    def encoder(config):
+        built.append(config.model_type)
+        return bert.FAMILY.encoder(config)
+
+    assert "ernie" not in table._BY_TYPE
+    built = []
+    monkeypatch.setitem(table._BY_TYPE, "ernie", replace(bert.FAMILY, config=Config, encoder=encoder))
+    (tmp_path / "config.json").write_text(json.dumps(SMALL_MODEL | {"model_type": "ernie"}))
     cli(*small, "--model", tmp_path / "config.json", "--max-steps=2", "--output-dir", tmp_path / "run")
+    assert set(built) == {"ernie"}  # without the line, its stock module would have trained
     cli("export", tmp_path / "run", "--output-dir", tmp_path / "new")  # which holds it to the stock model's outputs
-    assert (
-        type(transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "new")).__name__ == "Data2VecTextForMaskedLM"
-    )
+    assert type(transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "new")).__name__ == "ErnieForMaskedLM"
 
 
 @pytest.mark.parametrize(("preset", "family"), [("tiny", "bert"), ("modern-tiny", "modernbert")])

@@ -185,12 +185,13 @@ def _other(default, field):
 def other_defaults(monkeypatch):
     """As a later release might have them: every default that is a number, a switch or a choice, and every rule."""
     named = {"objective": "mlm", "text_column": "body", "encoding": "cp1252", "dropout": 0.3, "final_mask_rate": 0.5}
+    before = resolve.defaults()
     for name, field in Settings.model_fields.items():
         monkeypatch.setattr(field, "default", named.get(name) or _other(field.default, field))
     monkeypatch.setattr(resolve, "usual_learning_rate", lambda *_: 0.5)
     monkeypatch.setattr(resolve, "_generator_width", lambda _: 128)
     monkeypatch.setattr(resolve, "_order_seed", lambda settings, origin: 7 if origin else settings.seed)
-    assert resolve.defaults()["beta1"] == 0.45 and resolve.defaults()["optimizer"] == "stable-adamw"
+    assert all(resolve.defaults()[name] != before[name] for name in ("beta1", "optimizer", "bias_correction"))
 
 
 @pytest.mark.parametrize("stored", cases(), indirect=True)
