@@ -54,7 +54,7 @@ def test_a_diverging_run_keeps_its_last_healthy_checkpoint_and_names_it(small, t
         cli(*flags, "--resume-from", 30, "--learning-rate", 1000)
     assert checkpoints(tmp_path)[0] == 30 and len(checkpoints(tmp_path)) == 4
     strict_json(tmp_path)
-    cli(*flags, "--resume-from", 30, "--max-steps", 40)
+    cli(*flags, "--resume-from", 30, "--max-steps", 40, "--learning-rate", 0.002)
     assert status(tmp_path) == ("finished", 40)
 
 
