@@ -1,6 +1,5 @@
 """Counter-based random numbers, and the few array operations that the rest of the package shares."""
 
-import json
 import math
 import mmap
 import resource
@@ -10,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import psutil
-import xxhash
 from numpy.typing import DTypeLike, NDArray
 
 Ints = NDArray[np.int64]
@@ -98,12 +96,3 @@ def mapped(path: Path, dtype: DTypeLike, at_random: bool = False) -> NDArray[Any
     if at_random and len(pages) > psutil.virtual_memory().total / 4:
         pages.madvise(mmap.MADV_RANDOM)
     return np.frombuffer(pages, dtype=dtype)
-
-
-def digest(value: Any) -> str:
-    """A hash of a JSON value."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-def file_digest(path: Path) -> str:
-    return xxhash.xxh3_128_hexdigest(path.read_bytes())

@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pretrain.data.arrays import file_digest
 from pretrain.data.read.folders import is_cache_entry
 from pretrain.data.read.streams import read_json_object
 from pretrain.errors import UserError
 from pretrain.parallel import Group
+from pretrain.store.digests import file_digest
 from pretrain.store.files import default_cache_dir, new_folder, write_json, write_text
 
 log = logging.getLogger(__name__)

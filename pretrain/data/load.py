@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from pretrain.config.data import DataSettings
-from pretrain.data.arrays import Ints, digest, ranges
+from pretrain.data.arrays import Ints, ranges
 from pretrain.data.cache import build_once, cache_folder, read_record
 from pretrain.data.checksums import StoredArrays, check_if_small, write_checksums
 from pretrain.data.corpus.checks import check_fit, check_pairs, check_whole_words
@@ -27,6 +27,7 @@ from pretrain.data.tokenize.choose import find_tokenizer
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.errors import UserError
 from pretrain.parallel import Group
+from pretrain.store.digests import digest
 from pretrain.store.files import write_json
 
 log = logging.getLogger(__name__)

@@ -152,11 +152,8 @@ class ReplacedTokens(Objective):
         noise = inputs.noise.index_select(0, inputs.targets)
         for part in parts(len(features), words, self.generator_ops):
             logits = decoder(features[part])
-            yield (
-                part,
-                logits,
-                sample(logits, noise[part]).clamp(max=words - 1),
-            )  # only overflowed logits need the clamp
+            # Only overflowed logits need the clamp.
+            yield part, logits, sample(logits, noise[part]).clamp(max=words - 1)
 
     def _detect(self, inputs: Inputs, filled: Tensor) -> tuple[Tensor, Tensor]:
         """With `filled` at the targets: each token's logit, and 1 where it is not the text's own."""

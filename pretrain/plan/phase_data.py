@@ -12,7 +12,6 @@ from pretrain.config.data import DataSettings
 from pretrain.config.request import Request
 from pretrain.config.settings import Settings, flag
 from pretrain.data import EvalSet, Tokenizer, TrainingData, load_data
-from pretrain.data.arrays import digest
 from pretrain.data.cache import build_once, cache_folder
 from pretrain.data.idle_settings import READING
 from pretrain.data.load import short_names
@@ -25,6 +24,7 @@ from pretrain.parallel import Group
 from pretrain.plan.plan import Plan
 from pretrain.plan.resume import StoredRun
 from pretrain.plan.resume_checks import had_other_readers
+from pretrain.store.digests import digest
 from pretrain.store.migrations.cached_text import cached_corpora
 
 log = logging.getLogger(__name__)

@@ -23,7 +23,6 @@ from pretrain.config.request import Request
 from pretrain.config.resume_rules import OnResume
 from pretrain.config.settings import RAMP, SCHEDULE, Settings, settings_with
 from pretrain.data import TrainingData
-from pretrain.data.arrays import digest
 from pretrain.data.read.folders import is_corpus
 from pretrain.data.tokenize.extend import Pieces, extend_tokenizer
 from pretrain.errors import UserError
@@ -41,6 +40,7 @@ from pretrain.plan.phase_data import Blend, load_phases
 from pretrain.plan.plan import CorpusSize, History, Identity, Plan
 from pretrain.plan.resume import StoredRun, differences
 from pretrain.plan.teacher import SavedTeacher
+from pretrain.store.digests import digest
 from pretrain.tasks.read.minimal_pairs import MinimalPairs, read_minimal_pairs
 
 _MOST_STEPS = 10**10

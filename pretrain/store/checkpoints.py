@@ -1,6 +1,5 @@
 """A run's checkpoints on the disk. Each is a folder of files, with a record that holds their checksums."""
 
-import hashlib
 import json
 import logging
 import re
@@ -9,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from pretrain.errors import UserError
+from pretrain.store.digests import digest, file_digest
 from pretrain.store.files import finite, new_folder, write_json
 from pretrain.store.migrations.runs import RUN_VERSION, migrate_checkpoint
 from pretrain.store.run_folder import RunFolder
@@ -38,11 +36,11 @@ class Checkpoint:
             checksum = record.pop("checksum")
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError, RecursionError):
             raise DamagedCheckpoint(f"{path / RECORD} is missing or unreadable") from None
-        if checksum != _digest(record):
+        if checksum != digest(record):
             raise DamagedCheckpoint(f"{path / RECORD} does not match its checksum")
         record = migrate_checkpoint(record, str(path))
         for name, expected in record["files"].items() if verify else ():
-            if not (path / name).is_file() or _file_digest(path / name) != expected:
+            if not (path / name).is_file() or file_digest(path / name) != expected:
                 raise DamagedCheckpoint(f"{path / name} does not match its checksum")
         return cls(path, record)
 
@@ -59,7 +57,7 @@ def write_checkpoint(path: Path, record: Mapping[str, Any], write_files: Callabl
     """The folder gets its name only when it is whole and on the disk."""
     with new_folder(path) as temporary:
         write_files(temporary)
-        files = {file.name: _file_digest(file) for file in sorted(temporary.iterdir())}
+        files = {file.name: file_digest(file) for file in sorted(temporary.iterdir())}
         _write_record(temporary, {"version": RUN_VERSION, **record, "files": files})
 
 
@@ -96,13 +94,4 @@ def at(folder: RunFolder, step: int) -> Checkpoint:
 
 def _write_record(folder: Path, record: dict[str, Any]) -> None:
     record = finite(record)
-    write_json(folder / RECORD, record | {"checksum": _digest(record)})
-
-
-def _digest(record: Mapping[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(record, sort_keys=True).encode())
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    write_json(folder / RECORD, record | {"checksum": digest(record)})

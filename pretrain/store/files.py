@@ -43,13 +43,12 @@ def new_folder(final: Path, temporary: Path | None = None) -> Iterator[Path]:
     try:
         temporary.mkdir(parents=True)
         yield temporary
+        _sync_all(temporary)
         if temporary.parent == final:
-            _sync_all(temporary)
             for path in list(temporary.iterdir()):
                 path.rename(final / path.name)
             sync(final)
         else:
-            _sync_all(temporary)
             temporary.rename(final)
             sync(final.parent)
     finally:

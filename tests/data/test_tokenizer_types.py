@@ -57,7 +57,7 @@ def test_the_size_that_is_asked_for(kind, exact):
 def test_the_same_text_gives_the_same_files_in_any_process():
     program = f"""
 from pretrain.config.data import CorpusSettings
-from pretrain.data.arrays import digest
+from pretrain.store.digests import digest
 from pretrain.data.read.find_files import built_in
 from pretrain.data.tokenize.train_vocabulary import train_tokenizer
 for kind in {TYPES}:

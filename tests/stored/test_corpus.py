@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from pretrain.data.arrays import digest
 from pretrain.data.cache import Damaged
 from pretrain.data.corpus.storage import Corpus
 from pretrain.data.read.find_files import find_files
 from pretrain.data.summary import describe
 from pretrain.errors import UserError
+from pretrain.store.digests import digest
 from tests.data.corpora import SAMPLES, epoch, load, prepared, sequences
 
 HERE = Path(__file__).parent

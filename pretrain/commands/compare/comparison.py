@@ -16,11 +16,11 @@ from pretrain.commands.compare import CompareSettings
 from pretrain.commands.compare.intervals import Measured, interval
 from pretrain.commands.compare.kept import Kept
 from pretrain.commands.compare.show import draw, table
-from pretrain.data.arrays import digest
 from pretrain.data.cache import cache_folder
 from pretrain.errors import DivergedError, UserError
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
+from pretrain.store.digests import digest
 from pretrain.store.files import write_json
 from pretrain.store.locate import agree_on_source
 from pretrain.tasks.fine_tuner import FineTuner

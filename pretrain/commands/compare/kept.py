@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from pretrain import __version__
-from pretrain.data.arrays import digest
 from pretrain.errors import UserError
+from pretrain.store.digests import digest
 from pretrain.store.files import new_file
 from pretrain.tasks.fine_tuner import FineTuner, Fit, Predictions
 

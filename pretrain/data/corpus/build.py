@@ -21,7 +21,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from pretrain.config.data import CorpusSettings
-from pretrain.data.arrays import Ints, digest
+from pretrain.data.arrays import Ints
 from pretrain.data.cache import build_once, is_built, work_folder, working_on
 from pretrain.data.checksums import check_if_small
 from pretrain.data.corpus.duplicates import first_copies
@@ -33,6 +33,7 @@ from pretrain.data.tokenize.parity import check_ids
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.errors import UserError
 from pretrain.parallel import Group
+from pretrain.store.digests import digest
 from pretrain.store.files import new_file
 
 log = logging.getLogger(__name__)

@@ -7,13 +7,13 @@ from itertools import chain
 from pathlib import Path
 
 from pretrain.config.data import CorpusSettings
-from pretrain.data.arrays import digest
 from pretrain.data.read.find_files import BUILT_IN, File
 from pretrain.data.read.formats import format_of_text, named_format
 from pretrain.data.read.records import fasta, wikiextractor
 from pretrain.data.read.streams import BLOCK, open_text, what_it_is
 from pretrain.data.read.tables import read_table
 from pretrain.errors import UserError
+from pretrain.store.digests import digest
 
 Fragment = tuple[str, bool]  # some text, and whether it ends its document
 

@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from pretrain.config.data import DataSettings
-from pretrain.data.arrays import Ints, Keys, digest, offsets_of, ranges
+from pretrain.data.arrays import Ints, Keys, offsets_of, ranges
 from pretrain.data.batch import Batch
 from pretrain.data.cache import build_once, read_record
 from pretrain.data.checksums import Checked, StoredArrays, check_if_small, write_checksums
@@ -27,6 +27,7 @@ from pretrain.data.sampling.order import EvalSet, TrainingData
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.errors import UserError, first_line
 from pretrain.parallel import Group
+from pretrain.store.digests import digest
 from pretrain.store.files import write_json
 
 log = logging.getLogger(__name__)

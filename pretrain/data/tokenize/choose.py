@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pretrain.config.data import LARGEST_VOCABULARY, CorpusSettings
-from pretrain.data.arrays import digest
 from pretrain.data.cache import build_once
 from pretrain.data.read.documents import reading_key
 from pretrain.data.read.find_files import File
@@ -16,6 +15,7 @@ from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.data.tokenize.train_vocabulary import train_tokenizer
 from pretrain.errors import UserError
 from pretrain.parallel import Group
+from pretrain.store.digests import digest
 
 _COPY_VERSION = 2  # in the key of a cached copy; raise it when the same files come to be read in another way
 

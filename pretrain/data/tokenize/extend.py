@@ -15,7 +15,6 @@ from typing import Any
 import tokenizers
 
 from pretrain.config.data import DataSettings
-from pretrain.data.arrays import digest
 from pretrain.data.cache import build_once, cache_folder, read_record
 from pretrain.data.read.documents import reading_key
 from pretrain.data.read.find_files import list_files, merged
@@ -25,6 +24,7 @@ from pretrain.data.tokenize.train_subwords import count_words, split_words
 from pretrain.data.tokenize.train_vocabulary import sample_text
 from pretrain.errors import UserError
 from pretrain.parallel import Group
+from pretrain.store.digests import digest
 from pretrain.store.files import write_json
 
 log = logging.getLogger(__name__)

@@ -15,11 +15,12 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers
 
-from pretrain.data.arrays import Flags, Ints, digest, file_digest
+from pretrain.data.arrays import Flags, Ints
 from pretrain.data.read.streams import read_json_object
 from pretrain.data.tokenize.locate import TokenizerFiles, locate
 from pretrain.data.tokenize.tokenizer import CONFIG, MOST_TOKENS, Template, Tokenizer
 from pretrain.errors import UserError
+from pretrain.store.digests import digest, file_digest
 from pretrain.store.files import write_json
 
 PROBES = (

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pretrain.data.arrays import file_digest
 from pretrain.data.read.streams import read_json_object
 from pretrain.data.tokenize.tokenizer import CONFIG
 from pretrain.errors import UserError, first_line
+from pretrain.store.digests import file_digest
 
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model", "*.spm", CONFIG)  # the first that is there
 _CONFIGS = ("special_tokens_map.json", CONFIG)

@@ -14,8 +14,9 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import models, normalizers, pre_tokenizers, processors
 
-from pretrain.data.arrays import Flags, Ints, digest, offsets_of
+from pretrain.data.arrays import Flags, Ints, offsets_of
 from pretrain.errors import UserError
+from pretrain.store.digests import digest
 from pretrain.store.files import write_json, write_text
 
 # The kinds of place at which text can be cut, from worst to best.

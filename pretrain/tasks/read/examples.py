@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pretrain.data.arrays import Ints, digest, draw
+from pretrain.data.arrays import Ints, draw
+from pretrain.store.digests import digest
 
 
 @dataclass(frozen=True)
