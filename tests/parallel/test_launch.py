@@ -91,3 +91,27 @@ def test_an_exception_in_a_users_own_program_ends_all_ranks():
     program = "from pretrain.parallel import connect\ngroup = connect()\n1 / (group.rank - 1)\ngroup.barrier()"
     assert "ZeroDivisionError" in launch("-c", program, ranks=3, code=1)
     assert launch("-c", "from pretrain.parallel import connect; connect().barrier()", ranks=3) == ""
+
+
+CLOSING = """
+from pathlib import Path
+
+import torch
+
+from pretrain.parallel import connect
+
+def threads():
+    return [path.read_text() for path in Path("/proc/self/task").glob("*/comm")].count("pt_gloo_runloop\\n")
+
+group = connect()
+default, transport = torch.distributed.group.WORLD, group.transport(torch.device("cpu"))
+before = threads()
+group.close()
+assert before == 3 * threads() > 0, (before, threads())  # only those of the idle default group are left
+print("joined")
+"""
+
+
+def test_closing_joins_the_gloo_threads_that_could_abort_an_exiting_process(tmp_path):
+    (script := tmp_path / "closing.py").write_text(CLOSING)
+    assert launch(script, ranks=2, launcher="torchrun").count("joined") == 2

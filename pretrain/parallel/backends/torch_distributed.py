@@ -6,7 +6,8 @@ import re
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -91,18 +92,25 @@ def stop() -> None:
         dist.destroy_process_group()
 
 
+def _new_group(backend: str) -> Callable[[], Any]:
+    """A weak reference, so that `stop` frees the group and joins its threads.
+
+    A gloo thread that frees a tensor while Python exits aborts the process. The default group is left idle for that
+    reason too: torch's own modules keep it alive.
+    """
+    return weakref.ref(dist.new_group(backend=backend, timeout=_COLLECTIVE_TIMEOUT))
+
+
 class TorchGroup(Group):
     def __init__(self, launcher: Launcher) -> None:
-        self._control: Any = None
-        if dist.is_initialized():
-            self._control = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
-        elif launcher.name == TORCHRUN:
+        if not dist.is_initialized() and launcher.name == TORCHRUN:
             dist.init_process_group("gloo", timeout=_COLLECTIVE_TIMEOUT)
-        else:
+        elif not dist.is_initialized():
             by_slurm = launcher.name == SRUN or "MASTER_ADDR" not in os.environ
             host, port = _slurm_address(launcher.single_node) if by_slurm else _given_address()
             listener = listen(launcher.single_node, port) if launcher.rank == 0 else None
             start("127.0.0.1" if launcher.single_node else host, port, listener, launcher.rank, launcher.size)
+        self._control = _new_group("gloo")
         super().__init__(dist.get_rank(), dist.get_world_size())
         node = os.environ.get("SLURM_NODEID") if launcher.name == SRUN else None
         nodes = self.gather([self.hosts[self.rank], node])
@@ -133,12 +141,12 @@ class TorchGroup(Group):
         mine = torch.frombuffer(bytearray(message.ljust(max(lengths))), dtype=torch.uint8)
         rows = [torch.empty_like(mine) for _ in lengths]
         with _detect_lost_rank():
-            dist.all_gather(rows, mine, group=self._control)
+            dist.all_gather(rows, mine, group=self._control())
         return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
 
     def _sum(self, values: NDArray[np.float64]) -> None:
         with _detect_lost_rank():
-            dist.all_reduce(torch.from_numpy(values), group=self._control)
+            dist.all_reduce(torch.from_numpy(values), group=self._control())
 
 
 class TorchTransport(Transport):
@@ -147,21 +155,21 @@ class TorchTransport(Transport):
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group = group
         self.name = "nccl" if device.type == "cuda" else "gloo"
-        self._ranks = dist.new_group(backend=self.name, timeout=_COLLECTIVE_TIMEOUT)
+        self._ranks = _new_group(self.name)
 
     def all_reduce(self, tensor: Tensor) -> Wait:
-        return self._waiter(dist.all_reduce(tensor, group=self._ranks, async_op=True))
+        return self._waiter(dist.all_reduce(tensor, group=self._ranks(), async_op=True))
 
     def reduce_scatter(self, tensor: Tensor) -> Wait:
-        return self._waiter(_reduce_scatter(self._part(tensor), tensor, group=self._ranks, async_op=True))
+        return self._waiter(_reduce_scatter(self._part(tensor), tensor, group=self._ranks(), async_op=True))
 
     def all_gather(self, tensor: Tensor) -> None:
         with self._group.collective(), _detect_lost_rank():
-            _all_gather(tensor, self._part(tensor), group=self._ranks)
+            _all_gather(tensor, self._part(tensor), group=self._ranks())
 
     def broadcast(self, tensor: Tensor) -> None:
         with self._group.collective(), _detect_lost_rank():
-            dist.broadcast(tensor, 0, group=self._ranks)
+            dist.broadcast(tensor, 0, group=self._ranks())
 
     def _part(self, tensor: Tensor) -> Tensor:
         return tensor.chunk(self._group.size)[self._group.rank]
