@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from pretrain.config.resume_rules import Fixed, Free, OfData, OfTokenizer
+from pretrain.config.section import FILE_ONLY
 
 PAIRS = "+nsp"  # at the end of an objective's name, it asks for sentence pairs
 LARGEST_VOCABULARY = 1_000_000  # that is trained
@@ -33,6 +34,8 @@ class CorpusSettings(BaseModel):
 
     data: OfData[tuple[str, ...]] = ()
     """Files, folders, globs, prepared folders or hf:NAME hub datasets. Default: the English text inside Python."""
+    leave_out_splits: OfData[bool] = Field(default=True, json_schema_extra=FILE_ONLY)
+    """A folder's files that are named as a test or validation split are not trained on."""
     data_format: OfData[DataFormat | None] = None
     """The format of files whose names do not tell. Default: found from how each begins, and else text."""
     no_header: OfData[bool] = False
@@ -89,6 +92,8 @@ class DataSettings(CorpusSettings):
     """Text to evaluate on, one named set for each argument. Default: hold out part of the data."""
     held_out_share: OfData[float] = Field(default=0.05, gt=0, le=0.5)
     """The share of the data to hold out when there is no --eval-data, up to about a million tokens."""
+    leave_out_passages: OfData[bool] = Field(default=True, json_schema_extra=FILE_ONLY)
+    """No phase trains on a passage of the evaluation text. Otherwise only its whole documents are left out."""
     seed: Fixed[int] = Field(default=0, ge=0, lt=2**63)
     """Decides the first weights, the order of samples, their masks and dropout."""
 

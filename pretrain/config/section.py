@@ -1,10 +1,11 @@
 """What the groups of settings share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+FILE_ONLY: dict[str, Any] = {"flag": False}  # as `json_schema_extra`: a key of a --config file, and no flag
 
 
 class Section(BaseModel):

@@ -13,9 +13,7 @@ from pretrain.config.data import DataSettings
 from pretrain.config.duration import Count, Duration
 from pretrain.config.model import ModelSettings, RotarySettings
 from pretrain.config.resume_rules import Fixed, Free, Noted, OnResume, ThisStart, Tunable
-from pretrain.config.section import Section, Share
-
-_FILE_ONLY: dict[str, Any] = {"flag": False}
+from pretrain.config.section import FILE_ONLY, Section, Share
 
 
 class MixingSettings(Section):
@@ -25,9 +23,9 @@ class MixingSettings(Section):
     """Draw from each --data argument by its size to the power 1 / this. 1 is by size, and more evens them out."""
     final_mask_rate: Fixed[Annotated[float, Field(gt=0, lt=1)] | None] = None
     """Move in a straight line from --mask-rate to this, over the run or the phase."""
-    interleave_sources: Fixed[bool] = Field(default=True, json_schema_extra=_FILE_ONLY)
+    interleave_sources: Fixed[bool] = Field(default=True, json_schema_extra=FILE_ONLY)
     """Sources take turns. Otherwise the first phase shuffles them as one, and a later phase starts each anew."""
-    new_sample_order: Fixed[bool] = Field(default=True, json_schema_extra=_FILE_ONLY)
+    new_sample_order: Fixed[bool] = Field(default=True, json_schema_extra=FILE_ONLY)
     """With --init-from another run, do not repeat the order of samples that the same --seed gave that run."""
 
 
@@ -158,10 +156,10 @@ class LengthSettings(Section):
     """The run's length, such as 10M or 1.7B. A sample counts as --max-seq-length tokens."""
     budget_minutes: Free[Annotated[float, Field(gt=0, le=10**6)] | None] = None
     """Fit the whole schedule into this time, over all of the run's jobs."""
-    phases: Free[tuple[dict[str, Any], ...]] = Field(default=(), max_length=1000, json_schema_extra=_FILE_ONLY)
+    phases: Free[tuple[dict[str, Any], ...]] = Field(default=(), max_length=1000, json_schema_extra=FILE_ONLY)
     """Each has its own length, and the settings in which it differs. See docs/phases.md."""
     earlier_lengths: Free[tuple[Annotated[str, Field(pattern=r"^\d+:[1-9]\d*(,[1-9]\d*)*$")], ...]] = Field(
-        default=(), json_schema_extra=_FILE_ONLY
+        default=(), json_schema_extra=FILE_ONLY
     )
     """What --budget-minutes chose on the way. STEP:A,B says that the phases had A and B steps until that step."""
 
