@@ -20,8 +20,7 @@ from pretrain.model.classifier import Classifier
 from pretrain.model.families.table import new_classifier
 from pretrain.model.io.huggingface import save_stock, save_tokenizer, write_folder
 from pretrain.tasks.encoding import EncodedTexts, encode_texts, marks_spaces, windows
-from pretrain.tasks.networks import Embedder, Tagger
-from pretrain.tasks.pooling import write_pooling
+from pretrain.tasks.networks import Tagger
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.start import Start
 
@@ -137,22 +136,6 @@ class TagHead(Head):
         write_folder(folder, start.config, model.stock_weights(), architectures=[kind], **names)
         if marks_spaces(start.tokenizer):
             _add_prefix_space(folder)
-
-
-class VectorHead(Head):
-    embeds_texts = True
-
-    def new_model(self, start: Start, seed: int) -> Embedder:
-        return Embedder(start.encoder(seed), start.pooling.mode)
-
-    def predict(self, run: Runner, texts: EncodedTexts) -> Tensor:
-        """[texts, width]: vectors of length 1."""
-        assert isinstance(run.model, Embedder)
-        return run.outputs(texts, run.model.width, lambda each: each)
-
-    def _write_model(self, model: Embedder, start: Start, folder: Path) -> None:
-        write_folder(folder, start.config, model.stock_weights(), architectures=[start.config.stock_class("Model")])
-        write_pooling(folder, start.pooling, model.width, start.max_length)
 
 
 def _add_prefix_space(folder: Path) -> None:

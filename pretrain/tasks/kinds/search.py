@@ -12,12 +12,12 @@ from torch import Tensor
 
 from pretrain.data.arrays import Ints, Keys, below, draw, find, offsets_of
 from pretrain.errors import UserError
-from pretrain.tasks.heads import VectorHead
 from pretrain.tasks.kinds.joint_loss import joint_micro_batches
 from pretrain.tasks.metrics import Statistics, mean_of_column
 from pretrain.tasks.read.examples import Examples
 from pretrain.tasks.read.queries import read_queries
 from pretrain.tasks.runner import Runner
+from pretrain.tasks.search_heads import VectorHead
 from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import MicroBatch, Task, Tokenized
