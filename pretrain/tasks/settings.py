@@ -13,11 +13,11 @@ class LabelledDataSettings(ReadingSettings):
     """Labelled examples"""
 
     train: Path | None = None
-    """The examples to learn from: a TSV, CSV, JSON Lines, Parquet, CoNLL or SQuAD file."""
+    """The examples to learn from: a TSV, CSV, JSON Lines, Parquet, CoNLL or SQuAD file, or a BEIR folder."""
     dev: Path | None = None
     """Examples that choose the learning rate, and which seed's model is saved."""
     test: Path
-    """The examples to score, with the same columns."""
+    """The examples to score, with the same columns. Of a BEIR folder, each flag reads the qrels of its name."""
     task: Literal["classes", "score", "labels", "tags", "search"] | None = None
     """A class, a score or several labels for each text, a tag for each word, or a passage for each query.
     Default: what the file looks like."""
@@ -25,6 +25,9 @@ class LabelledDataSettings(ReadingSettings):
     """The column of the text or the words, or the two of a pair or of a query and its passage. Default: by name."""
     label_column: str | None = None
     """The column that holds the class, the score, the labels, the tags or the relevance. Default: found by name."""
+    verdict_column: str | None = None
+    """The column that says accept, reject or ignore, or `none`. Only accepted rows are used. Default: `answer` or
+    `verdict`, if it holds these words."""
     no_header: bool = False
     """The files begin with an example, and columns are given by number, from 1."""
     tag_names: tuple[str, ...] = ()
@@ -54,7 +57,8 @@ class TaskSettings(LabelledDataSettings):
     learning_rates: tuple[PositiveFloat, ...] = Field(default=(), max_length=100)
     """Try these rates with each seed, and take the best on --dev, or else on a held-out part of --train."""
     metric: str | None = None
-    """The score that chooses and compares, such as macro_f1. Default: the task's usual one."""
+    """The score that chooses and compares, such as macro_f1. Default: the task's usual one; with unequal classes,
+    matthews for two and macro_f1 for more."""
     warmup_proportion: float = Field(default=0.1, ge=0, le=1)
     """The share of the steps over which the rate rises from 0. It then falls in a straight line."""
     weight_decay: float = as_in_training("weight_decay")

@@ -29,10 +29,12 @@ def read_table(
     data_format: str | None = None,
     no_header: bool = False,
     keep_whitespace: bool = False,
+    with_others: bool = False,
 ) -> Iterator[Row]:
     """Stream a table's rows, keyed by `column_key`. A missing value is None, or "" in delimited text.
 
-    Rows hold exactly `columns`, or all columns when none is named. `flag` is the option that names another column.
+    Rows hold exactly `columns`, or all columns if none is named or `with_others` is set.
+    `flag` is the option that names another column.
     `data_format` is for a file whose suffix names no format.
     With `no_header`, delimited columns are named "1", "2" and so on.
     """
@@ -42,7 +44,7 @@ def read_table(
             kind = "jsonl" if is_json(file.read(HEAD)) else "csv"
     advice = f": name one with {flag}" if flag else ""
     if kind in COLUMNAR:
-        rows = _columnar_rows(path, wanted, kind)
+        rows = _columnar_rows(path, wanted, kind, bool(wanted) and not with_others)
     elif kind in JSON:
         rows = _json_rows(path, wanted, encoding)
     else:
@@ -63,7 +65,8 @@ def read_table(
         listed = ", ".join(repr(name[:40]) for name in islice(present, 20))
         raise UserError(f"{path} has no column {absent[0]!r}, only {listed}{advice}")
     for row in chain(head, rows):
-        yield {name: row.get(name) for name in wanted} if wanted else row
+        own = {name: row.get(name) for name in wanted}
+        yield own if wanted and not with_others else row | own
 
 
 def _list_of_rows(row: Row) -> str | None:
@@ -71,7 +74,7 @@ def _list_of_rows(row: Row) -> str | None:
     return next(lists, None)
 
 
-def _columnar_rows(path: Path, wanted: list[str], kind: str) -> Iterator[Row]:
+def _columnar_rows(path: Path, wanted: list[str], kind: str, only_wanted: bool) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
@@ -85,7 +88,7 @@ def _columnar_rows(path: Path, wanted: list[str], kind: str) -> Iterator[Row]:
             if kind == "parquet":
                 table = pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
                 names = [name for name in table.schema_arrow.names if column_key(name) in wanted]
-                batches = table.iter_batches(256, columns=names if wanted and len(names) >= len(wanted) else None)
+                batches = table.iter_batches(256, columns=names if only_wanted and len(names) >= len(wanted) else None)
             else:
                 is_stream = file.read(6) != b"ARROW1"
                 file.seek(0)
@@ -93,7 +96,7 @@ def _columnar_rows(path: Path, wanted: list[str], kind: str) -> Iterator[Row]:
                 batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
             for batch in batches:
                 batch = batch.rename_columns(column_keys(path, batch.schema.names, wanted))
-                if wanted and set(batch.schema.names) >= set(wanted):
+                if only_wanted and set(batch.schema.names) >= set(wanted):
                     batch = batch.select(wanted)
                 for start in range(0, len(batch), 256):
                     yield from batch.slice(start, 256).to_pylist()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +39,18 @@ def holds_lists(path: Path) -> bool:
 
 
 def rows(path: Path, columns: Sequence[str], settings: TaskSettings) -> Iterator[Row]:
+    """With all their columns, among which must be `columns`."""
     if format_suffix(path) == ".tsv" and set(columns) <= set(_COLA) and not settings.no_header:
         with open_text(path, settings.encoding) as file:
             lines = (line.rstrip("\n") for line in file if line.strip())
             if _COLA_ROW.fullmatch(first := next(lines, "")):
-                yield from (dict(zip(_COLA, line.split("\t", 3), strict=False)) for line in chain([first], lines))
+                for line in chain([first], lines):
+                    yield dict(zip_longest(_COLA, line.split("\t", 3)))
                 return
     if settings.no_header and holds_lists(path):
         raise UserError(f"--no-header is for CSV, TSV and CoNLL files, and {path} names its columns")
     flags = "--text-column or --label-column"
-    yield from read_table(path, columns, settings.encoding, flags, no_header=settings.no_header)
+    yield from read_table(path, columns, settings.encoding, flags, no_header=settings.no_header, with_others=True)
 
 
 def first_rows(path: Path, settings: TaskSettings) -> list[Row]:

@@ -15,6 +15,7 @@ from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.examples import Examples, Splits
 from pretrain.tasks.read.labelled_tables import SEPARATORS, label_key, spellings
+from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ def _read(path: Path, texts: Sequence[str], sources: Sequence[str], settings: Ta
     """Its targets are the cells of `sources`."""
     inputs: list[Sequence[str]] = []
     cells, left_out = [], 0
-    for row in columns.rows(path, (*texts, *sources), settings):
+    for row in used_rows(path, (*texts, *sources), settings).values():
         if any(own := [columns.cell(path, name, row.get(name)) for name in texts]):
             inputs.append(own)
             cells.append([row.get(name) for name in sources])

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pretrain.errors import UserError
-from pretrain.tasks.read.columns import cell, quoted, rows, text_and_label
+from pretrain.tasks.read.columns import cell, quoted, text_and_label
 from pretrain.tasks.read.examples import Examples, Splits
+from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def read_labelled_table(settings: TaskSettings) -> LabelledTable:
 
 def _read(path: Path, columns: tuple[str, ...], label: str, settings: TaskSettings) -> Examples:
     kept, left_out = [], 0
-    for row in rows(path, (*columns, label), settings):
+    for row in used_rows(path, (*columns, label), settings).values():
         *texts, value = cells = [cell(path, name, row.get(name)) for name in (*columns, label)]
         # In SNLI and MNLI, a dash marks a pair that was given no agreed label.
         if any(texts) and value and (label, value) != ("gold_label", "-"):

@@ -11,6 +11,7 @@ from pretrain.errors import UserError
 from pretrain.tasks.read import columns, conll
 from pretrain.tasks.read.conll import TAG_COLUMNS, WORD_COLUMNS, Sentence
 from pretrain.tasks.read.examples import Examples, Splits
+from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
 
 OUTSIDE = "O"
@@ -105,7 +106,7 @@ def _read_lists(path: Path, settings: TaskSettings) -> list[Sentence]:
         what, flag = ("tags", "--label-column") if words else ("words", "--text-column")
         raise columns.unclear(path, columns.names_in(head), f"say which holds the lists of {what}, with {flag}")
     sentences = []
-    for number, row in enumerate(columns.rows(path, (words, tags), settings), 1):
+    for number, row in used_rows(path, (words, tags), settings).items():
         lists = row[words] or [], row[tags] or []
         if not all(isinstance(each, list) for each in lists) or len(lists[0]) != len(lists[1]):
             raise UserError(f"{path}, row {number}: {words} and {tags} must be lists of the same length")

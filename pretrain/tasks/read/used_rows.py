@@ -1,0 +1,85 @@
+"""The part of a labelled table that a task uses. Rejected rows are left out, and unused columns are named."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from pretrain.data import column_key
+from pretrain.errors import UserError
+from pretrain.tasks.read import columns
+from pretrain.tasks.read.columns import Row
+from pretrain.tasks.settings import TaskSettings
+
+log = logging.getLogger(__name__)
+
+_VERDICT_COLUMNS = ("answer", "verdict")  # Prodigy saves the first
+_ACCEPTED = {"accept", "accepted", "approve", "approved"}
+_UNDECIDED = {"ignore", "ignored", "skip", "skipped"}
+_VERDICTS = {*_ACCEPTED, *_UNDECIDED, "reject", "rejected", "discard", "discarded"}
+
+
+def used_rows(path: Path, used: Sequence[str], settings: TaskSettings) -> dict[int, Row]:
+    """Those that no annotator rejected, with only the `used` columns, under their numbers from 1."""
+    kept: dict[int, Row] = {}
+    cells: dict[str, dict[int, str]] = defaultdict(dict)  # of each column, those that are filled, as `_word` gives them
+    for number, row in enumerate(columns.rows(path, used, settings), 1):
+        kept[number] = {name: row[name] for name in used}
+        for name, value in row.items():
+            if (name not in used or name in _VERDICT_COLUMNS) and (word := _word(value)):
+                cells[name][number] = word
+
+    column = _verdict_column(path, cells, used, settings)
+    name_unused(path, [name for name in cells if name not in (*used, column)])
+    if column:
+        # Where the verdict is itself the label, a rejection is one of its classes.
+        wanted = _VERDICTS - _UNDECIDED if column in used else _ACCEPTED
+        for number, word in cells[column].items():
+            if word not in _VERDICTS:
+                raise UserError(
+                    f"{path}, row {number}: {column} is {word!r}, and not accept, reject or ignore: "
+                    "correct it or, to use every row, pass --verdict-column none"
+                )
+        if dropped := {number for number, word in cells[column].items() if word not in wanted}:
+            log.info("Rejected %d of the %d rows of %s are left out, as %r says", len(dropped), len(kept), path, column)
+            return {number: row for number, row in kept.items() if number not in dropped}
+    return kept
+
+
+def name_unused(path: Path, names: Sequence[str]) -> None:
+    if names := [name for name in names if name not in columns.IDS]:
+        log.info("Unused   columns of %s: %s", path, columns.quoted(names, 100))
+
+
+def _word(value: Any) -> str:
+    """Enough of a cell to tell whether it is empty, or a verdict."""
+    if isinstance(value, list | dict | bytes):
+        return "..." * bool(value)
+    return "" if value is None or value != value else str(value).strip()[:20].casefold()
+
+
+def _holds_verdicts(words: Collection[str]) -> bool:
+    return sum(word in _VERDICTS for word in words) > len(words) / 2
+
+
+def _verdict_column(
+    path: Path, cells: dict[str, dict[int, str]], used: Sequence[str], settings: TaskSettings
+) -> str | None:
+    given = column_key(settings.verdict_column or "")
+    if given == "none":
+        return None
+    if given in cells:
+        return given
+    if given and path == next(iter(settings.files.values())):  # a test file may have been cleaned already
+        raise UserError(f"--verdict-column {settings.verdict_column}: {path} has no verdicts in such a column")
+    found = [name for name, words in cells.items() if _holds_verdicts(words.values())]
+    if usual := next((name for name in found if name in _VERDICT_COLUMNS), None):
+        return usual if usual not in used or set(cells[usual].values()) <= _VERDICTS else None
+    for name in found:
+        if odd := next((word for word in cells[name].values() if word in _VERDICTS - _ACCEPTED), None):
+            raise UserError(
+                f"{path}: the column {name!r} marks rows as {odd!r}: to leave those out, pass --verdict-column "
+                f"{name!r}; to use every row, pass --verdict-column none"
+            )
+    return None
