@@ -1,7 +1,7 @@
 """What all commands share: flags, the process around a command line, and the context of a Python call."""
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pretrain.cli import process
 from pretrain.errors import UserError
@@ -33,6 +33,9 @@ def dispatch(argv: list[str], group: "Group") -> int:
         if group.rank == 0:
             process.show(str(request))
         return 0
+    except UnsavedError as error:
+        process.show_json(error.result, group)
+        raise
     except RuntimeError as error:
         if not type(error).__name__.endswith("OutOfMemoryError"):  # torch's, which not every command imports
             raise
@@ -41,6 +44,14 @@ def dispatch(argv: list[str], group: "Group") -> int:
             f"{cause}: lower --micro-batch-size or, in training, add --activation-checkpointing or --zero"
         ) from error
     return code
+
+
+class UnsavedError(UserError):
+    """The work is done, but some of its files could not be written. `result` is what the command prints."""
+
+    def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.result = result or {}
 
 
 class Help(Exception):

@@ -14,7 +14,9 @@ from pydantic import BaseModel, ConfigDict
 from pretrain.config.given import S, settings_from
 from pretrain.config.hints import unknown_names
 from pretrain.errors import UserError
+from pretrain.os_errors import in_words
 from pretrain.parallel import Group, connect
+from pretrain.parallel.interruption import interruptible
 from pretrain.parallel.log_lines import LogLines
 
 Model = str | os.PathLike[str]  # a run's folder, a checkpoint, a transformers folder or a hub name
@@ -98,4 +100,10 @@ def call() -> Iterator[Group]:
         if not log.hasHandlers():
             log.addHandler(lines := LogLines(group))
             undo.callback(log.removeHandler, lines)
-        yield group
+        if group.size == 1:  # other ranks could not be freed from their collectives
+            group.interrupt = undo.enter_context(interruptible())
+            undo.callback(setattr, group, "interrupt", None)
+        try:
+            yield group
+        except OSError as error:
+            raise UserError(in_words(error)) from error

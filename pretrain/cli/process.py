@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pretrain.errors import UserError
+from pretrain.os_errors import in_words
 from pretrain.run.supervision import signals
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def show_json(result: dict[str, Any], group: "Group") -> None:
 
 
 def _one_line(error: Exception) -> str:
-    return " ".join(str(error).splitlines())
+    return " ".join(in_words(error).splitlines())
 
 
 def _log_from_rank_zero(group: "Group") -> None:

@@ -14,6 +14,7 @@ import psutil
 from numpy.typing import NDArray
 
 from pretrain.errors import UserError
+from pretrain.os_errors import in_words
 from pretrain.parallel.launcher import say
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Group:
         self.stall_timeout = 600.0
         self.gpu_is_done: Callable[[], bool] = lambda: True  # whether it has run its part of the last step
         self.command_started: float | None = None  # on the monotonic clock, where the process is one command
+        self.interrupt: Callable[[str], None] | None = None  # raises in a Python call that is the whole job
         self.ranks_on_gpu = 1  # how many ranks share this rank's GPU
         self._transports: dict[str, Transport] = {}
         self.crowded = True  # more ranks than cores, so a rank that waits must give its core away
@@ -89,7 +91,7 @@ class Group:
         except (UserError, OSError) as error:
             if self.size == 1 and isinstance(error, UserError):
                 raise
-            outcome = {"error": str(error)}
+            outcome = {"error": in_words(error)}
         outcomes = self.gather(outcome)
         failed = [rank for rank, outcome in enumerate(outcomes) if "error" in outcome]
         if failed:
@@ -126,8 +128,7 @@ class Group:
         def watch() -> None:
             # Counts waits, not clock time, so that a suspended job does not time out. Rank 0 times out first.
             if not any(passed.wait(0.1) for _ in range(round(10 * seconds) + 30 * bool(self.rank))):
-                say(f"pretrain: {message}")
-                self.abort(code)
+                self.give_up(message, code)
 
         thread = threading.Thread(target=watch, name="deadline", daemon=True)
         thread.start()
@@ -177,6 +178,13 @@ class Group:
     def all_fail_within(self, seconds: float) -> bool:
         """After an error: did every rank meet one too? Not collective, as the others may be anywhere."""
         return True
+
+    def give_up(self, message: str, code: int = 1) -> None:
+        """Not collective. Ends the job from a thread that watches it. A Python call on one rank raises instead."""
+        say(f"pretrain: {message}")
+        if self.interrupt is None:
+            self.abort(code)
+        self.interrupt(message.removeprefix("error: "))
 
     def abort(self, code: int) -> NoReturn:
         """End the whole job from one rank."""

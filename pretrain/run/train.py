@@ -11,6 +11,7 @@ from pretrain.config.request import Request
 from pretrain.config.yaml_files import write_config
 from pretrain.errors import DivergedError, UserError
 from pretrain.model.io.huggingface import save_stock, save_tokenizer
+from pretrain.os_errors import in_words
 from pretrain.parallel import Group
 from pretrain.plan.resume import find_stored_run
 from pretrain.run import console
@@ -32,7 +33,7 @@ from pretrain.run.supervision.watchdog import Watchdog, watch_start_up
 from pretrain.run.trackers.tracker import require_clients, tracking
 from pretrain.store import checkpoints
 from pretrain.store.files import new_folder, write_json
-from pretrain.store.lock import Lock
+from pretrain.store.lock import locked
 from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -42,9 +43,7 @@ def train(request: Request, group: Group, signals: Signals) -> int:
     """Collective. Returns the exit code. The caller can see afterwards in `signals` which one came."""
     deadline = time.monotonic() + 60 * (request.job.max_minutes or math.inf)
     folder = RunFolder(request.output_dir)
-    lock = Lock(folder.lock)
-    group.on_root(lock.acquire)
-    try:
+    with locked(folder.path, group, folder.lock.name):
         with watch_start_up(group, folder.path, request.setting("stall_timeout")):
             if (stored := find_stored_run(request, group)) is None:
                 group.on_root(lambda: require_clients(request))
@@ -57,8 +56,6 @@ def train(request: Request, group: Group, signals: Signals) -> int:
                 return 0
         with signals:
             return _run(job, folder, signals, deadline)
-    finally:
-        lock.release()
 
 
 def _run(job: Job, folder: RunFolder, signals: Signals, deadline: float) -> int:
@@ -89,9 +86,10 @@ def _run(job: Job, folder: RunFolder, signals: Signals, deadline: float) -> int:
         # Rank 0 may never learn of an error on another rank. The first to record one has the cause.
         with contextlib.suppress(OSError, UserError):
             if (folder.read_status() or {}).get("state") != "failed":
-                fail(str(error))
+                fail(in_words(error))
         if isinstance(error, OSError):
-            raise UserError(f"the run in {folder.path} cannot go on: {error}; its checkpoints are whole") from error
+            cause = f"the run in {folder.path} cannot go on: {in_words(error)}"
+            raise UserError(f"{cause}; its checkpoints are whole") from error
         raise
     return INTERRUPTED if ending and ending.by_signal else 0
 

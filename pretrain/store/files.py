@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pretrain.os_errors import naming
+
 
 def sync(path: Path) -> None:
     """Force a file's bytes, or a folder's entries, to the disk."""
@@ -25,30 +27,24 @@ def new_file(final: str | os.PathLike[str]) -> Iterator[Path]:
     """A temporary name to write to. If the block succeeds, that file replaces `final` in one step."""
     temporary = Path(final).with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        yield temporary
-        sync(temporary)
-        temporary.replace(final)
+        with naming(final, temporary):
+            yield temporary
+            sync(temporary)
+            temporary.replace(final)
     finally:
         temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def new_folder(final: Path, temporary: Path | None = None) -> Iterator[Path]:
-    """An empty folder to fill. If the block succeeds, it becomes `final`, which must not hold files.
-
-    A mount point cannot be replaced. For one, name a `temporary` directly inside it, whose entries are then moved up.
-    """
+    """An empty folder to fill. If the block succeeds, it becomes `final`, which must not hold files."""
     temporary = temporary or final.with_name(f".{final.name}.tmp")
     shutil.rmtree(temporary, ignore_errors=True)  # left by a process that was killed
     try:
-        temporary.mkdir(parents=True)
-        yield temporary
-        _sync_all(temporary)
-        if temporary.parent == final:
-            for path in list(temporary.iterdir()):
-                path.rename(final / path.name)
-            sync(final)
-        else:
+        with naming(final, temporary):
+            temporary.mkdir(parents=True)
+            yield temporary
+            _sync_all(temporary)
             temporary.rename(final)
             sync(final.parent)
     finally:

@@ -14,23 +14,37 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from pretrain.errors import UserError
-from pretrain.parallel.launcher import say
+from pretrain.parallel import Group
 
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2.0
 DEAD_SECONDS = 20.0
+LOCK = ".pretrain-lock"  # no file of the user's has this name
+
+
+@contextlib.contextmanager
+def locked(folder: Path, group: Group, name: str = LOCK) -> Iterator[None]:
+    """Collective. Refuses a folder that another job holds. One that it makes is removed again if it stays empty."""
+    lock = Lock(folder / name, group)
+    group.on_root(lock.acquire)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class Lock:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, group: Group | None = None) -> None:
+        """`group` is the job that must end if the lock is taken from it."""
+        self._path, self._group = path, group or Group()
         self._owner = {
             "token": uuid.uuid4().hex,
             "host": socket.gethostname(),
@@ -69,7 +83,7 @@ class Lock:
                 self._path.parent.rmdir()
 
     def _take_over(self) -> None:
-        if not self._looks_like_a_lock() and not (self._path.parent / "status.json").exists():
+        if not (self._path.name == LOCK or self._looks_like_a_lock() or (self._path.parent / "status.json").exists()):
             time.sleep(BEAT_SECONDS / 4)  # its owner may have made it this instant
             if self._path.exists() and not self._looks_like_a_lock():
                 raise UserError(f"a run would overwrite {self._path}, which no run wrote: choose another --output-dir")
@@ -108,8 +122,8 @@ class Lock:
             holder, seemed_dead = self._read(), time.monotonic() - last > DEAD_SECONDS
             # A job that was frozen must not write beside its successor, or over what that has finished.
             if holder.get("token") != self._owner["token"] and (holder or (seemed_dead and not self._path.exists())):
-                say(f"pretrain: error: another job has taken over {self._path.parent}")
-                os._exit(1)
+                self._group.give_up(f"error: another job has taken over {self._path.parent}")
+                return
             with contextlib.suppress(OSError):  # the next checkpoint reports a full disk
                 self._write("r+" if holder else "w")
             last = time.monotonic()

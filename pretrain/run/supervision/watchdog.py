@@ -39,11 +39,11 @@ def watch_start_up(group: Group, folder: Path, timeout: float, prefix: str = ".a
                 continue
             silent, seen = (silent + tick if now == seen else 0), now
             if silent >= timeout + _ROLL_CALL_SECONDS:
-                say(
-                    f"pretrain: error: rank {following} on {group.hosts[following]} has not answered for {timeout:g} s "
+                group.give_up(
+                    f"error: rank {following} on {group.hosts[following]} has not answered for {timeout:g} s "
                     f"(--stall-timeout): it is dead or frozen, or does not see {folder}"
                 )
-                group.abort(1)
+                return
 
     thread = threading.Thread(target=watch, name="start-up watchdog", daemon=True)
     thread.start()
@@ -111,17 +111,21 @@ class Watchdog:
         for rank in range(group.size):
             with contextlib.suppress(OSError, ValueError):
                 reports[rank] = json.loads((self._folder / f"rank-{rank}.json").read_bytes())
-        if group.rank == min(reports, default=group.rank):
-            message = (
-                f"no progress for {self._timeout:g} s (--stall-timeout): {blame(reports, group.hosts)}; "
-                f"the ranks' stacks are in {self._folder}"
-            )
-            say(f"pretrain: error: {message}")
-            with contextlib.suppress(OSError):
-                self._on_stall(message)
-        else:
+        if group.rank != min(reports, default=group.rank):
             time.sleep(_ROLL_CALL_SECONDS)
-        group.abort(1)
+            group.abort(1)
+        message = (
+            f"no progress for {self._timeout:g} s (--stall-timeout): {blame(reports, group.hosts)}; "
+            f"the ranks' stacks are in {self._folder}"
+        )
+        say(f"pretrain: error: {message}")
+        with contextlib.suppress(OSError):
+            self._on_stall(message)
+        if (interrupt := group.interrupt) is None:
+            group.abort(1)
+        interrupt(message)
+        while not self._finished.wait(_ROLL_CALL_SECONDS):  # cleaning up may wait for the thread that is stuck
+            interrupt(message)
 
 
 def _gpu_is_done(group: Group) -> bool:
