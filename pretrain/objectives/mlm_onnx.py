@@ -39,9 +39,13 @@ class PaddedMaskedLM(Traceable):
     ) -> tuple[Tensor, Tensor]:
         model, config, tables = self.model, self.model.config, self.model.bert.embeddings
         width, heads = config.hidden_size, config.num_attention_heads
-        x = tables.word_embeddings(input_ids) + tables.token_type_embeddings(token_type_ids)
+        x = tables.word_embeddings(input_ids)
+        if config.type_vocab_size:
+            x = x + tables.token_type_embeddings(token_type_ids)
         x = _dropout(tables.LayerNorm(x + tables.position_embeddings(position_ids)), config.hidden_dropout_prob)
-        x = x.reshape(-1, width)  # two-dimensional products take their bias in the same call
+        x = x.reshape(-1, config.embedding_width)  # two-dimensional products take their bias in the same call
+        if config.embedding_width != width:
+            x = model.bert.embeddings_project(x)
         split = (*input_ids.shape, heads, width // heads)
         for layer in model.bert.encoder.layer:
             own = layer.attention.self
@@ -49,8 +53,9 @@ class PaddedMaskedLM(Traceable):
             scores = q.permute(0, 2, 1, 3) @ k.permute(0, 2, 3, 1) * (width // heads) ** -0.5
             probs = (scores + key_bias[:, None, None]).softmax(-1)
             context = _dropout(probs, config.attention_probs_dropout_prob) @ v.permute(0, 2, 1, 3)
-            x = self._add_block(layer.attention.output, context.permute(0, 2, 1, 3).reshape(-1, width), x)
-            x = self._add_block(layer.output, F.gelu(layer.intermediate.dense(x)), x)
+            context = context.permute(0, 2, 1, 3).reshape(-1, width)
+            x = _add_block(layer.attention.output, context, x, config.attention_output_dropout)
+            x = _add_block(layer.output, F.gelu(layer.intermediate.dense(x)), x, config.hidden_dropout_prob)
 
         transform = model.cls.predictions.transform
         features = transform.LayerNorm(F.gelu(transform.dense(x.index_select(0, target_rows))))
@@ -61,10 +66,6 @@ class PaddedMaskedLM(Traceable):
             nsp = F.cross_entropy(model.cls.seq_relationship(pooled), pair_labels, reduction="sum")
         mlm, nsp = mlm * loss_weights[0], nsp * loss_weights[1]
         return mlm + nsp, torch.stack([mlm, nsp])
-
-    def _add_block(self, block: nn.Module, inner: Tensor, x: Tensor) -> Tensor:
-        out: Tensor = block.LayerNorm(x + _dropout(block.dense(inner), self.model.config.hidden_dropout_prob))  # type: ignore[operator]
-        return out
 
     def inputs(self, weighted: Weighted) -> dict[str, Tensor]:
         batch = weighted.batch
@@ -87,6 +88,11 @@ class PaddedMaskedLM(Traceable):
             "loss_weights": np.array(weighted.weights, np.float32),
         }
         return {name: torch.tensor(array, device=self.model.decoder[0].device) for name, array in arrays.items()}
+
+
+def _add_block(block: nn.Module, inner: Tensor, x: Tensor, rate: float) -> Tensor:
+    out: Tensor = block.LayerNorm(x + _dropout(block.dense(inner), rate))  # type: ignore[operator]
+    return out
 
 
 def _dropout(x: Tensor, rate: float) -> Tensor:

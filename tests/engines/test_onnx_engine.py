@@ -7,11 +7,11 @@ import types
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from pretrain.engines.onnx.engine import OnnxEngine
 from pretrain.errors import UserError
-from pretrain.model import Ops
-from pretrain.model.families.bert.config import BertConfig
+from pretrain.model import Ops, parse_config
 from pretrain.model.families.bert.model import Bert
 from pretrain.objectives.mlm import MaskedLM
 from pretrain.objectives.objective import Weighted
@@ -24,7 +24,7 @@ ONNX = ["--engine", "onnxruntime"]
 
 def make_model(dropout=0.0, **settings):
     torch.manual_seed(0)
-    model = Bert(BertConfig(vocab_size=50, **SMALL_MODEL | settings).with_dropout(dropout))
+    model = Bert(parse_config({"vocab_size": 50, **SMALL_MODEL, **settings}).with_dropout(dropout))
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     return model
@@ -44,15 +44,29 @@ def gradients(model, engine, batches, scale=1.0, seed=0):
     return losses, torch.cat([parameter.grad.flatten() for parameter in trainable]) / scale
 
 
-@pytest.mark.parametrize(("family", "pairs"), [("bert", True), ("bert", False), ("roberta", False)])
+@pytest.mark.parametrize(
+    ("family", "pairs"), [("bert", True), *((each, False) for each in ("bert", "roberta", "distilbert", "electra"))]
+)
 def test_losses_and_gradients_are_the_torch_engines(family, pairs):
-    model = make_model(model_type=family, pad_token_id=1)
+    model = make_model(model_type=family, pad_token_id=1, embedding_size=16)
     if not pairs:
         model.freeze_sentence_head()
     shapes = [([9, 30, 2, 17], 0.2), ([12], 0.5), ([5, 1], 0.0)]  # the last has no target
     batches = [random_batch(lengths, 50, pairs=pairs, rate=rate) for lengths, rate in shapes]
     expected = gradients(model, masked_lm_engine(model, "fp32"), batches)
     torch.testing.assert_close(gradients(model, onnx_engine(model, "fp32"), batches, scale=64.0), expected)
+
+
+def test_distilbert_drops_what_the_stock_model_drops(monkeypatch):
+    model, rates = make_model(dropout=0.2, model_type="distilbert"), []
+    stock = transformers.DistilBertForMaskedLM(transformers.DistilBertConfig(**model.config.stock_values()))
+    stock.set_attn_implementation("eager")
+    module, batch = MaskedLM(model, Ops(), "fp32").traceable(), random_batch([9], 50, pairs=False)
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p, *_, **__: rates.append(p) or x)
+    stock(torch.tensor(batch.input_ids)[None])
+    expected, rates[:] = list(rates), []
+    module(**module.inputs(Weighted(batch, (1.0, 1.0))))
+    assert rates == expected == [0.2] * 5
 
 
 def test_fp16_rounds_overflows_and_underflows():
