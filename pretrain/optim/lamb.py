@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -64,6 +65,15 @@ class Lamb(_RateForEachTensor):
 
     def ratios(self, sums: Tensor) -> Tensor:
         return torch.where((sums > 0).all(dim=1), (sums[:, 0] / sums[:, 1]).sqrt().clamp(*self.ratio_bounds), 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApexLamb(Lamb):
+    """As NVIDIA's FusedLAMB by default: a tensor without weight decay takes Adam's step, with no ratio."""
+
+    def for_parameter(self, name: str, parameter: Tensor) -> Self:
+        settings = super().for_parameter(name, parameter)
+        return settings if settings.weight_decay else replace(settings, ratio_bounds=(1.0, 1.0))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
-Shape = Literal["constant", "linear", "cosine", "polynomial", "wsd"]
+Shape = Literal["constant", "linear", "cosine", "polynomial", "polynomial-from-start", "wsd"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class WarmupSchedule:
     total_steps: float
     warmup_steps: float = 0
     _: KW_ONLY
-    power: float = 1.0  # polynomial only
+    power: float = 1.0  # the two polynomials only
     end: float = 0.0  # polynomial only
     cycles: float = 0.5  # cosine only
     decay_proportion: float = 0.2  # wsd only: the share of all steps, at the end, over which it decays
@@ -52,6 +52,8 @@ class WarmupSchedule:
                 decay = min(span, round(self.decay_proportion * self.total_steps, 6))
                 progress = min(1, max(0, past - span + decay) / decay) if decay > 0 else 0
                 return self.peak * (1 - (math.sqrt(progress) if self.decay_shape == "1-sqrt" else progress))
+            case "polynomial-from-start":  # Google's and NVIDIA's: the warmup hides the first part of the decay
+                return self.peak * math.pow(max(0, 1 - updates / self.total_steps), self.power)
             case "polynomial":
                 if past > span or span <= 0:
                     return self.end

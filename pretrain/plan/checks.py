@@ -13,7 +13,7 @@ from pretrain.objectives.teacher import Distillation
 
 # When each setting has an effect, and the words for when it has none.
 _NEEDS: dict[str, tuple[Callable[[Settings], object], str]] = {
-    "lr_power": (lambda s: s.lr_schedule == "polynomial", "without --lr-schedule polynomial"),
+    "lr_power": (lambda s: s.lr_schedule.startswith("polynomial"), "without --lr-schedule polynomial"),
     "decay_proportion": (lambda s: s.lr_schedule == "wsd", "without --lr-schedule wsd"),
     "decay_shape": (lambda s: s.lr_schedule == "wsd", "without --lr-schedule wsd"),
     "final_lr_ratio": (lambda s: s.lr_schedule != "constant", "on a constant rate"),

@@ -10,6 +10,7 @@ from pretrain.engines.autograd import AutogradEngine
 from pretrain.engines.cuda_graphs import CudaGraphEngine
 from pretrain.engines.onnx.engine import OnnxEngine
 from pretrain.objectives import Objective
+from pretrain.optim.lamb import ApexLamb
 from pretrain.optim.optimizer import Optimizer
 from pretrain.parallel import Group
 from pretrain.parallel.reducer import sums_well_in
@@ -28,6 +29,7 @@ def optimizer_of(settings: OptimizerSettings, objective: Objective) -> Optimizer
         "adam": optim.Adam,
         "stable-adamw": optim.StableAdamW,
         "lamb": optim.Lamb,
+        "apex-lamb": ApexLamb,
         "muon": partial(optim.Muon, matrices=matrices),
     }
     return kinds[settings.optimizer](
