@@ -1,5 +1,6 @@
 """Settings as YAML: users' files, a run's config.yaml and the shipped recipes."""
 
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from pretrain.store.files import write_text
 from pretrain.store.migrations.runs import RUN_VERSION
 
 _RECIPES = Path(__file__).parent / "recipes"
-_LARGEST = 16 << 20
+_LARGEST, _LARGEST_OF_A_RUN = 1 << 20, 16 << 20  # a run's own file lists every --data argument in full
+_DEEPEST = 20  # the C parser has no limit but its stack
+_LEVELS = {yaml.MappingStartEvent: 1, yaml.SequenceStartEvent: 1, yaml.MappingEndEvent: -1, yaml.SequenceEndEvent: -1}
 
 
 def recipes() -> list[str]:
@@ -28,17 +31,7 @@ def read_config(name: str) -> dict[str, Any]:
         if name not in recipes():
             raise UserError(f"--config {name} is neither a file nor a recipe ({', '.join(recipes())})")
         path = _RECIPES / f"{name}.yaml"
-    if path.stat().st_size > _LARGEST:
-        raise UserError(f"{path} is over {_LARGEST >> 20} MB, too large to be a --config file")
-    try:
-        tree = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply to be a --config file") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
-    if tree is None:
+    if (tree := _parse(path)) is None:
         raise UserError(f"{path} holds no settings")
     if not isinstance(tree, yaml.MappingNode):
         raise UserError(f"{path} must hold lines of the form `name: value`")
@@ -48,6 +41,32 @@ def read_config(name: str) -> dict[str, Any]:
     if is_of_a_run and "format_version" in values and "output_dir" in values:
         values["output_dir"] = str(path.resolve().parent)  # the folder may have been moved or copied
     return values
+
+
+def _parse(path: Path) -> yaml.Node | None:
+    with path.open("rb") as file:
+        text = file.read(_LARGEST_OF_A_RUN + 1)
+    largest = _LARGEST_OF_A_RUN if text.startswith(b"format_version:") else _LARGEST
+    too_large = f"over {largest >> 20} MB, too large to be a --config file"
+    if len(text) > largest:
+        raise UserError(f"{path} is {too_large}; many data files can be named by their folder or a glob")
+    try:
+        depths = accumulate(_LEVELS.get(type(event), 0) for event in yaml.parse(text, yaml.CSafeLoader))
+        if any(depth > _DEEPEST for depth in depths):
+            raise UserError(f"{path} is nested too deeply to be a --config file")
+        tree: yaml.Node | None = yaml.compose(text, yaml.CSafeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise UserError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
+    size, waiting = 0, [tree] if tree else []
+    while waiting:
+        node = waiting.pop()
+        if (size := size + len(node.value)) > largest:  # an alias counts each time that it is used
+            raise UserError(f"with its aliases written out, {path} is {too_large}")
+        if isinstance(node, yaml.CollectionNode):
+            waiting += chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+    return tree
 
 
 def _settings(tree: yaml.MappingNode, path: Path, nested: str = "") -> dict[str, Any]:
