@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from pretrain.privacy import without_secrets
+
 OPEN_MPI, MPICH, SRUN, TORCHRUN = "Open MPI's mpirun", "MPICH's mpirun", "srun", "torchrun"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -113,7 +115,7 @@ def mpi_on_shared_memory() -> Iterator[None]:
 def say(message: str) -> None:
     """One write, so that ranks' lines do not mix. It is safe in a signal handler, and when the launcher has gone."""
     try:
-        os.write(2, f"{message}\n".encode(errors="backslashreplace"))
+        os.write(2, f"{without_secrets(message)}\n".encode(errors="backslashreplace"))
     except OSError:
         return
 

@@ -5,6 +5,7 @@ import logging
 import sys
 
 from pretrain.parallel.group import Group
+from pretrain.privacy import without_secrets
 
 
 class LogLines(logging.Handler):
@@ -20,4 +21,4 @@ class LogLines(logging.Handler):
             return
         with contextlib.suppress(OSError):  # its reader may have gone, as `tee` does on Ctrl-C
             # The stream is looked up each time, since a progress bar replaces it while it is shown.
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            print(prefix + without_secrets(record.getMessage()), file=sys.stderr, flush=True)

@@ -1,6 +1,5 @@
 """The model card: what a model is, how it was trained and on how much, and what it scored."""
 
-import copy
 import json
 import re
 from collections.abc import Iterator
@@ -17,14 +16,15 @@ from pretrain.model.io.huggingface import input_names
 from pretrain.model.io.onnx_export import output_names
 from pretrain.objectives import objective_named
 from pretrain.plan.plan import Plan
+from pretrain.privacy import public_settings
 from pretrain.run.metric_rows import eval_loss
+from pretrain.store.lineage import exported_lineage
 from pretrain.store.locate import SavedModel
 from pretrain.store.migrations.runs import RUN_VERSION
 from pretrain.store.run_folder import RunFolder
 
-_PATHS = ("data", "eval_data", "eval_pairs", "tokenizer", "model", "init_from", "teacher", "branch_from")
 # These say where a run was kept, and nothing about its model.
-_HOUSEKEEPING = re.compile(r".*_dir|checkpoint_.*|keep_.*|stall_timeout")
+_HOUSEKEEPING = re.compile(r"checkpoint_.*|keep_.*|stall_timeout")
 
 
 def model_card(
@@ -34,12 +34,12 @@ def model_card(
     config, record = model.config, source.record
     plan = Plan.load(record) if record else None
     task = "text-classification" if isinstance(model, Classifier) else "fill-mask"
-    origin = plan.model.init_from if plan else source.location
+    lineage = exported_lineage(source)
     header: dict[str, Any] = {"tags": [config.model_type, *["onnx"] * (settings.format == "onnx")]}
     header |= {"pipeline_tag": task if settings.head else "feature-extraction"}
     header |= {"library_name": "transformers"} if settings.format == "hf" else {}
-    if origin and re.fullmatch(r"\w[\w.-]*/[\w.-]+", origin) and not Path(origin).exists():
-        header["base_model"] = origin
+    if lineage and lineage[-1].on_hub:
+        header["base_model"] = lineage[-1].name
 
     parameters = sum(parameter.numel() for parameter in model.parameters())
     about = (
@@ -47,8 +47,9 @@ def model_card(
         f"{parameters / 1e6:.1f}M parameters and {config.vocab_size:,} tokens in its vocabulary. "
         f"It takes sequences of up to {config.max_length} tokens."
     )
-    if origin:
-        about += f" It derives from {_code(_short(origin))}, whose licence applies."
+    if lineage:
+        names = ", which derives from ".join(_code(each.name) for each in lineage)
+        about += f" It derives from {names}. {'Their licences apply' if lineage[1:] else 'Its licence applies'}."
     if plan and not any(phase.data.sentence_pairs for phase in plan.phases) and config.has_sentence_head:
         about += " This run did not train the pooler or the next-sentence head."
     if new_heads and settings.format == "hf":
@@ -98,17 +99,12 @@ def _training(plan: Plan, record: dict[str, Any], run: str | None, averaged: lis
     yield "## Scores"
     mean = f"The weights are the mean of steps {', '.join(map(str, averaged))}, which was not evaluated"
     yield f"{mean}: `python -m pretrain evaluate` scores it on any text." if averaged else _scores(record, run)
-    recipe: dict[str, Any] = {
-        name: value
-        for name, value in ({"format_version": RUN_VERSION} | copy.deepcopy(plan.settings)).items()
-        if value not in (None, []) and not _HOUSEKEEPING.fullmatch(name)
+    recipe = {
+        name: value for name, value in public_settings(plan.settings).items() if not _HOUSEKEEPING.fullmatch(name)
     }
-    for part in (recipe, *recipe.get("phases", ())):
-        for name in part.keys() & _PATHS:
-            part[name] = list(map(_short, value)) if isinstance(value := part[name], list) else value and _short(value)
     yield "## Recipe"
     yield "A file for `python -m pretrain --config`, once its paths are completed."
-    yield _block("yaml", yaml.safe_dump(recipe, allow_unicode=True).rstrip())
+    yield _block("yaml", yaml.safe_dump(recipe | {"format_version": RUN_VERSION}, allow_unicode=True).rstrip())
 
 
 def _scores(record: dict[str, Any], run: str | None) -> str:
@@ -135,11 +131,6 @@ def _metrics_row(record: dict[str, Any], run: str | None) -> dict[str, Any]:
                     if eval_loss(row) == loss:
                         return row
     return {f"eval_{objective_named(record['settings']['objective']).loss_names[0]}": loss}
-
-
-def _short(name: str) -> str:
-    """A card gets published, and the folders above a file are nobody else's business."""
-    return Path(name).name if Path(name).is_absolute() else name
 
 
 def _code(text: str) -> str:

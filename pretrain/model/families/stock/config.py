@@ -101,7 +101,8 @@ class StockConfig(ModelConfig):
         return name.removeprefix(PREFIX)
 
     def stock_values(self) -> dict[str, Any]:
-        return _own_entries(self.model_dump())
+        # Releases of `transformers` before 5 saved the folder that a model was loaded from.
+        return _own_entries(self.model_dump(exclude={"_name_or_path", "name_or_path"}))
 
     def known_entries(self) -> set[str]:
         kind = _config_class(self.model_type)
