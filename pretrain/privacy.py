@@ -1,5 +1,6 @@
 """What is kept out of text that others may read: credentials, and the folders above a file."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,16 @@ def without_secrets(text: str) -> str:
     for secret in sorted(set(_secrets_in_environment()), key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return _PARAMETER.sub(rf"\1{HIDDEN}", _USER.sub(rf"\1{HIDDEN}", text))
+
+
+def hide_secrets_in_logs() -> None:
+    """In those of every library, for the rest of the process."""
+
+    class Record(logging.LogRecord):
+        def getMessage(self) -> str:
+            return without_secrets(super().getMessage())
+
+    logging.setLogRecordFactory(Record)
 
 
 def _secrets_in_environment() -> Iterator[str]:
