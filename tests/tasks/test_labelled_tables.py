@@ -52,9 +52,10 @@ def test_an_accent_may_be_stored_in_two_ways(read):
     assert read("text\tlabel\na\tcaf\u00e9\nb\tcafe\u0301\nc\ttea\n").splits["train"].targets == [0, 0, 1]
 
 
-def test_a_pair_with_one_text_is_pointed_out(read, caplog):
-    read("sentence1\tsentence2\tscore\na\tb\t1.5\nc\td\t2\nTotal\t\t3.5\n")
-    assert "1 of the pairs lack one of their texts, such as ['Total', '', '3.5']" in caplog.text
+def test_a_pair_needs_both_texts_but_a_body_needs_no_title(read):
+    rows = "a\tb\t1.5\nc\td\t2\nTotal\t\t3.5\n"
+    assert read(f"sentence1\tsentence2\tscore\n{rows}").splits["train"].targets == [1.5, 2]
+    assert len(read(f"body\ttitle\tscore\n{rows}", text_column=["title", "body"]).splits["train"]) == 3
 
 
 def test_rows_without_a_label_or_a_text_are_counted(read, caplog):
@@ -77,9 +78,9 @@ def test_a_class_with_one_example_is_pointed_out(read, caplog):
         ("text\tlabel\na\t1\nb\t1\n", None, "nothing to learn"),
         ("text\tlabel\na\t0\nb\t1\n", "index\ttext\n0\ta\n", "has no column 'label'"),
         ("text\tlabel\na\t0\nb\t1\n", "text\tlabel\na\t-1\n", "use the validation split"),
-        ("text\tlabel\na\t0,5\nb\t1,5\n", None, "'0,5' is not a number"),
+        ("text\tlabel\na\t0,5\nb\t1,5\n", None, "'0,5', which may have a decimal comma: pass --task score"),
         ("text\tlabel\na\t0.5\nb\t2\nc\tn/a\n", None, "'n/a' is not a number"),
-        ("text\tlabel\na\t0\nb\t1\nc\t#DIV/0!\n", None, "are numbers, but one is '#DIV/0!'"),
+        ("text\tlabel\na\t0\nb\t1\nc\t#DIV/0!\n", None, "mostly numbers, but also '#DIV/0!'"),
         ("text1\ttext2\tlabel\n\ta\t0\n\tb\t1\n", None, "the column 'text1' is empty"),
         ("text\tlabel\n" + "".join(f"a\t{n}\n" for n in range(30)), None, "too many for classes"),
     ],

@@ -12,7 +12,6 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 from pretrain.errors import UserError
 from pretrain.tasks.read.label_sets import read_label_sets
-from pretrain.tasks.read.labelled_tables import read_labelled_table
 from tests.helpers import DEVICES
 from tests.published import printed
 from tests.tasks.models import published
@@ -100,8 +99,3 @@ def test_numbers_are_labels_or_a_mark_for_each(settings, cells):
 def test_bad_labels_are_named(settings, text, test, message):
     with pytest.raises(UserError, match=message):
         read_label_sets(settings(text, test=test, task="labels"))
-
-
-def test_several_labels_do_not_pass_silently_for_a_class(settings, caplog):
-    read_labelled_table(settings("text,label\n" + "A,red\nB,blue\nC,red|blue\n" * 2))
-    assert "'red|blue' is taken for one class" in caplog.text

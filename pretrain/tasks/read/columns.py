@@ -28,9 +28,12 @@ TEXTS = (
     ("text",),
 )
 LABELS = ("gold_label", "label", "labels", "is_duplicate", "quality", "score", "class", "target")
+_SECOND_TEXTS = ("hypothesis", "question", "query", "claim", "aspect", "context", "passage", "text2", "sentence2")
 IDS = ("", "id", "idx", "index", "unnamed: 0")
 _COLA = ("source", "label", "mark", "sentence")  # its files have no header
 _COLA_ROW = re.compile(r"[a-z][\w-]*\t[01]\t[*?]*\t[^\t]+")
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_SPANS = re.compile(r"""\[\s*([\[(]\s*\d+\s*,\s*\d+\s*,\s*['"]|\{.*['"](start|start_?offset)['"]:)""", re.IGNORECASE)
 
 
 def holds_lists(path: Path) -> bool:
@@ -87,34 +90,71 @@ def refuse_if_headless(path: Path, head: Sequence[Row], settings: TaskSettings) 
         )
 
 
+def refuse_spans(path: Path, head: Sequence[Row], names: Iterable[str]) -> None:
+    for name in names:
+        if any(_SPANS.match(str(row.get(name))) for row in head):
+            raise UserError(
+                f"{path}: the column {name!r} holds spans of characters, which are not read: give each word's tag, "
+                "in a CoNLL file or in lists named tokens and tags, or name another column with --label-column"
+            )
+
+
 def text_and_label(path: Path, settings: TaskSettings) -> tuple[tuple[str, ...], str]:
     texts, label = tuple(map(column_key, settings.text_column)), column_key(settings.label_column or "")
-    if not (texts and label):
-        head = first_rows(path, settings)
-        present = names_in(head)
-        free = [name for name in present if name not in (*IDS, *texts, label)]
-        if settings.no_header and not texts:
-            prose = [name for name in free if sum(" " in row[name].strip() for row in head) > len(head) / 2]
-            texts = tuple(prose) if len(prose) <= 2 else ()
-        label = label or next((name for name in LABELS if name in free), "")
-        free = [name for name in free if name != label]
-        texts = texts or next((names for names in TEXTS if set(names) <= set(free)), ())
-        free = [name for name in free if name not in texts]
-        if len(free) == 1 and bool(texts) != bool(label):  # one column is left, and one part to fill
-            texts, label = texts or (free[0],), label or free[0]
-        if not (label and texts):
-            refuse_if_headless(path, head, settings)
-        if not label:
-            each = "; for a label in each column, pass --task labels" * (len(free) > 2 and not settings.task)
-            raise unclear(path, present, f"say which holds the label, with --label-column{each}")
-        if not texts:
-            raise unclear(path, present, "say which one or two hold the text, with --text-column")
     if label in texts:
         raise UserError(f"the column {label!r} cannot be both --text-column and --label-column")
+    if texts and label:
+        refuse_spans(path, list(islice(rows(path, (*texts, label), settings), 100)), [label])
+        return texts, label
+
+    head = first_rows(path, settings)
+    present = names_in(head)
+    free = [name for name in present if name not in (*IDS, *texts, label)]
+    if settings.no_header and not texts:
+        prose = [name for name in free if sum(" " in row[name].strip() for row in head) > len(head) / 2]
+        texts = tuple(prose) if len(prose) <= 2 else ()
+    if not label and (usual := [name for name in LABELS if name in free]):
+        if len(usual) > 1 and "label" not in usual[0]:
+            raise unclear(path, present, f"say which of {quoted(usual)} holds the label, with --label-column")
+        label = usual[0]
+    free = [name for name in free if name != label]
+    texts = texts or next((names for names in TEXTS if set(names) <= set(free)), ())
+    free = [name for name in free if name not in texts]
+    if len(free) == 1 and bool(texts) != bool(label):  # one column is left, and one part to fill
+        texts, label, free = texts or (free[0],), label or free[0], []
+    refuse_spans(path, head, [label] if label else free)
+    if not (label and texts):
+        refuse_if_headless(path, head, settings)
+    if not label:
+        each = "; for a label in each column, pass --task labels" * (len(free) > 2 and not settings.task)
+        raise unclear(path, present, f"say which holds the label, with --label-column{each}")
+    if not texts:
+        raise unclear(path, present, "say which one or two hold the text, with --text-column")
+    if len(texts) == 1 and not settings.text_column and (second := _second_text(head, texts[0], label, free)):
+        alone = f"--text-column {texts[0]!r}"
+        raise unclear(path, present, f"if the label depends on {second!r}, pass {alone} {second!r}; if not, {alone}")
     return texts, label
+
+
+def _second_text(head: Sequence[Row], text: str, label: str, free: Sequence[str]) -> str | None:
+    """A column that is named as the second text of a pair is, or that tells why one text has several labels."""
+
+    def count(*names: str) -> int:
+        return len({tuple(str(row.get(name)) for name in names) for row in head})
+
+    has_conflicts = count(text, label) > 1.1 * count(text)
+    for name in (name for name in free if any(row.get(name) and number(str(row[name])) is None for row in head)):
+        if name in _SECOND_TEXTS or (has_conflicts and count(text, name) == count(text, name, label)):
+            return name
+    return None
 
 
 def cell(path: Path, column: str, value: Any) -> str:
     if isinstance(value, list | dict | bytes):
         raise UserError(f"{path}: {column} holds {str(value)[:40]}, not a single text or number")
     return "" if value is None or value != value else str(value).strip()  # NaN is how pandas saves an empty cell
+
+
+def number(text: str) -> float | None:
+    """Unlike `float`, it takes neither nan nor 1_000 for one."""
+    return float(text) if _NUMBER.fullmatch(text) else None

@@ -4,7 +4,7 @@ import ast
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,7 +14,7 @@ from pretrain.data import column_key
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.examples import Examples, Splits
-from pretrain.tasks.read.labelled_tables import SEPARATORS, label_key, spellings
+from pretrain.tasks.read.label_names import SEPARATORS, joined_cell, keys_in, label_text, learned_labels
 from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
 
@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 
 _NAMES = ("labels", "label", "tags", "categories", "topics", "genres", "classes", "targets", "target")
 _MARKS = dict.fromkeys(("1", "true", "yes", "x"), True) | dict.fromkeys(("0", "false", "no", ""), False)
-_QUOTED = re.compile("|".join(rf"{quote}(?:[^{quote}\\]|\\.)*{quote}" for quote in "'\""))
+_QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*{quote}" for quote in "'\"")
+_ITEM = re.compile(rf"{_QUOTED}|[^\s,]+")
+_INNER_SIGN = re.compile(r"\w[\s#+/&^~*@\\]+\w")
 _MOST_LABELS = 10_000
 
 
@@ -54,23 +56,20 @@ def read_label_sets(settings: TaskSettings) -> LabelSets:
         if not any(each):
             raise UserError(f"no example in {files[name]} has a label under {', '.join(sources[:10])}")
 
-    known = spellings(chain(*sets["train"]))
-    unseen = {
-        key: label for each in sets.values() for key, label in spellings(chain(*each)).items() if key not in known
-    }
+    known = learned_labels(files["train"], chain(*sets["train"]))
+    keys = {name: keys_in(chain(*each), known) for name, each in sets.items()}
+    unseen = dict(sorted((key, label) for each in keys.values() for label, key in each.items() if key not in known))
     if len(known) > _MOST_LABELS:
         raise UserError(f"{files['train']} has {len(known):,} different labels, too many: see --label-column")
     if len(known) == 1:
         raise UserError(f"{files['train']} has only one label, {next(iter(known.values()))[:40]!r}: use --task classes")
-    if max(map(len, sets["train"])) == 1:
-        log.warning("no example in %s has two labels: within a cell, put , ; or | between them", files["train"])
     if unseen:
         log.warning(
             "%s lacks, and so the model will miss, these labels: %s", files["train"], columns.quoted(unseen.values())
         )
     numbers = {key: number for number, key in enumerate(known | unseen)}
     splits = {
-        name: Examples(read[name].inputs, [sorted({numbers[label_key(label)] for label in own}) for own in each])
+        name: Examples(read[name].inputs, [sorted({numbers[keys[name][label]] for label in own}) for own in each])
         for name, each in sets.items()
     }
     return LabelSets(texts, sources, [*(known | unseen).values()], len(known), splits)
@@ -104,7 +103,7 @@ def _read(path: Path, texts: Sequence[str], sources: Sequence[str], settings: Ta
     inputs: list[Sequence[str]] = []
     cells, left_out = [], 0
     for row in used_rows(path, (*texts, *sources), settings).values():
-        if any(own := [columns.cell(path, name, row.get(name)) for name in texts]):
+        if any(own := [columns.cell(path, name, row[name]) for name in texts]):
             inputs.append(own)
             cells.append([row.get(name) for name in sources])
         else:
@@ -134,9 +133,10 @@ def _marked(path: Path, names: Sequence[str], cells: Sequence[Any]) -> list[str]
 
 def _from_cells(files: dict[str, Path], column: str, cells: dict[str, list[Any]]) -> dict[str, list[list[str]]]:
     """All files are read in one way: by the same separator, and as labels or as a 0 or 1 for each label."""
-    texts = [value for each in cells.values() for value in each if isinstance(value, str)]
-    separator = next((each for each in SEPARATORS if any(each in text for text in texts)), SEPARATORS[0])
+    separator = _separator(chain(*cells.values()))
     sets = {name: [_items(files[name], column, value, separator) for value in each] for name, each in cells.items()}
+    if not any(map(_is_list, cells["train"])):
+        _refuse_unsplit(files["train"], column, sets["train"], separator)
     width = len(sets["train"][0])
     if width < 2 or not all(len(own) == width and None not in map(_mark, own) for own in sets["train"]):
         return sets
@@ -147,16 +147,44 @@ def _from_cells(files: dict[str, Path], column: str, cells: dict[str, list[Any]]
     return {name: [_marked(files[name], names, own) for own in each] for name, each in sets.items()}
 
 
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]")
+
+
+def _separator(cells: Iterable[Any]) -> str:
+    texts = dict.fromkeys(value.strip() for value in cells if isinstance(value, str) and not _is_list(value))
+    if usual := next((each for each in SEPARATORS if any(each in text for text in texts)), None):
+        return usual
+    return joined[1] if (joined := joined_cell(texts)) else SEPARATORS[0]
+
+
+def _refuse_unsplit(path: Path, column: str, sets: list[list[str]], separator: str) -> None:
+    """A combination of labels must not become a label of its own."""
+    labels = dict.fromkeys(chain(*sets))
+    if joined := joined_cell(labels, SEPARATORS + "#"):
+        raise UserError(
+            f"{path}: {column} has {separator!r} between labels, but also holds {joined[0][:40]!r}: use one sign "
+            'throughout or, if that is one label, write each cell as a list, such as ["a", "b"]'
+        )
+    if max(map(len, sets)) == 1 and (odd := next(filter(_INNER_SIGN.search, labels), None)):
+        raise UserError(
+            f"{path}: no cell of {column} has , ; or | in it: if {odd[:40]!r} is several labels, put one of those "
+            "between them; if every text has one label, pass --task classes"
+        )
+
+
 def _items(path: Path, column: str, value: Any, separator: str) -> list[str]:
-    if isinstance(value, str) and (text := value.strip()).startswith("[") and text.endswith("]"):
-        # A list as JSON, pandas or NumPy writes it, the last with no commas.
-        quoted = [_unquoted(each) for each in _QUOTED.findall(text)] if text[1:].lstrip()[0] in "'\"" else []
-        value = quoted or text[1:-1].split("," if "," in text else None)
-    parts = value if isinstance(value, list) else columns.cell(path, column, value).split(separator)
-    return [label for part in parts if (label := columns.cell(path, column, part))]
+    if isinstance(value, str) and _is_list(value):  # as JSON, pandas or NumPy writes it, the last with no commas
+        text = value.strip()[1:-1]
+        is_quoted = re.search(r"(^|,)\s*[\"']", text)
+        value = list(map(_unquoted, _ITEM.findall(text))) if is_quoted else text.split("," if "," in text else None)
+    parts = value if isinstance(value, list) else label_text(path, column, value).split(separator)
+    return [label for part in parts if (label := label_text(path, column, part))]
 
 
 def _unquoted(text: str) -> str:
+    if text[0] not in "'\"":
+        return text
     try:
         return str(json.loads(text) if text[0] == '"' else ast.literal_eval(text))
     except (ValueError, SyntaxError):
