@@ -35,7 +35,7 @@ class CorpusSettings(BaseModel):
     data: OfData[tuple[str, ...]] = ()
     """Files, folders, globs, prepared folders or hf:NAME hub datasets. Default: the English text inside Python."""
     leave_out_splits: OfData[bool] = Field(default=True, json_schema_extra=FILE_ONLY)
-    """A folder's files that are named as a test or validation split are not trained on."""
+    """A folder's or glob's test and validation splits are not trained on, and its train split is not evaluated on."""
     data_format: OfData[DataFormat | None] = None
     """The format of files whose names do not tell. Default: found from how each begins, and else text."""
     no_header: OfData[bool] = False

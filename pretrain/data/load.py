@@ -18,7 +18,7 @@ from pretrain.data.corpus.checks import check_fit, check_pairs, check_whole_word
 from pretrain.data.corpus.opening import open_corpora
 from pretrain.data.corpus.storage import Corpus
 from pretrain.data.idle_settings import check_reading, check_sampling, check_tokenizer
-from pretrain.data.read.find_files import File, list_files, merged
+from pretrain.data.read.find_files import File, evaluation_files, merged, training_files
 from pretrain.data.sampling import held_out_split, packing
 from pretrain.data.sampling.hdf5_shards import are_shards, open_shards, shard_training_data
 from pretrain.data.sampling.order import EvalSet, TrainingData
@@ -44,10 +44,10 @@ def load_data(
 
     `leave_out` names output folders, and `stated` the settings that are refused if they have no effect.
     """
-    listed = list_files(settings.data, group, leave_out)
+    listed = training_files(settings, group, leave_out)
     if settings.data_weights and not all(listed):
         raise UserError(f"{settings.data[listed.index([])]} is empty, so it cannot have a share of the samples")
-    eval_files = list_files(settings.eval_data, group, leave_out) if settings.eval_data else []
+    eval_files = evaluation_files(settings.eval_data, settings, group, leave_out) if settings.eval_data else []
     files, cache = merged(listed), cache_folder(settings.cache_dir, group)
     group.on_root(lambda: check_reading(merged([files, *eval_files]), settings, stated))
     group.on_root(lambda: check_sampling(files, settings, stated))
@@ -77,7 +77,7 @@ def load_data(
 
 def load_eval_set(settings: DataSettings, group: Group) -> tuple[Tokenizer, EvalSet]:
     """Collective. All of `settings.data` as one evaluation set."""
-    files, cache = merged(list_files(settings.data, group)), cache_folder(settings.cache_dir, group)
+    files, cache = merged(evaluation_files(settings.data, settings, group)), cache_folder(settings.cache_dir, group)
     group.on_root(lambda: check_reading(files, settings, settings.model_fields_set))
     group.on_root(lambda: check_sampling(files, settings, settings.model_fields_set))
     tokenizer = find_tokenizer(files, settings, cache, group)

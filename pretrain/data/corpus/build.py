@@ -39,6 +39,7 @@ from pretrain.store.files import new_file
 log = logging.getLogger(__name__)
 
 CHUNK = 1 << 22  # characters
+READING_RULES = ("leave_out_splits",)  # settings without a flag, which the manifest records
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples cover [0, 1) evenly, however few are taken
 
 
@@ -192,6 +193,7 @@ def _join(
         "files": len(files),
         "first_file": Path(files[0].path).name,
         "readers": READERS,
+        **{name: getattr(settings, name) for name in READING_RULES},
         "inputs": inputs_key(files, settings, tokenizer),
     }
     write_manifest(folder, facts, tokenizer)

@@ -2,16 +2,17 @@
 
 import logging
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from pretrain.config.data import CorpusSettings
+from pretrain.config.phases import without
 from pretrain.data.cache import cache_folder
 from pretrain.data.checksums import check_if_small
-from pretrain.data.corpus.build import build_corpus, inputs_key
+from pretrain.data.corpus.build import READING_RULES, build_corpus, inputs_key
 from pretrain.data.corpus.storage import Corpus
 from pretrain.data.idle_settings import check_reading, check_tokenizer
-from pretrain.data.read.find_files import File, list_files, merged
+from pretrain.data.read.find_files import File, merged, training_files
 from pretrain.data.read.folders import CACHE_ENTRY, MANIFEST, UNFINISHED, is_corpus
 from pretrain.data.tokenize.choose import find_tokenizer
 from pretrain.data.tokenize.loading import load_tokenizer
@@ -19,6 +20,7 @@ from pretrain.data.tokenize.train_vocabulary import type_to_train
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.store.files import sync
+from pretrain.store.lock import locked
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +31,20 @@ _LOGS = (".log", ".out", ".err")
 
 def prepare(settings: CorpusSettings, folder: Path, group: Group) -> None:
     """Collective. Resumes an earlier attempt, and never replaces a finished corpus, which a run may be using."""
-    files = merged(list_files(settings.data, group, [folder]))
+    if rules := group.on_root(lambda: _rules_if_finished(folder)):
+        settings = settings.model_copy(update=without(rules, *settings.model_fields_set))
+    files = merged(training_files(settings, group, [folder]))
     if ready := [file for file in files if file.is_prepared or file.is_shard]:
         raise UserError(f"{ready[0].path} is already tokenized: give it to training as --data")
     group.on_root(lambda: check_reading(files, settings, settings.model_fields_set))
-    if group.on_root(lambda: _is_done(files, settings, folder)):
-        log.info("%s is up to date", folder)
-        return
+    with nullcontext() if rules else locked(folder, group):  # a finished folder may be read-only
+        if group.on_root(lambda: _is_done(files, settings, folder)):
+            log.info("%s is up to date", folder)
+        else:
+            _build(files, settings, folder, group)
+
+
+def _build(files: list[File], settings: CorpusSettings, folder: Path, group: Group) -> None:
     work = folder / UNFINISHED
     tokenizer = find_tokenizer(
         files, settings, cache_folder(settings.cache_dir, group) if settings.cache_dir else work, group
@@ -46,11 +55,20 @@ def prepare(settings: CorpusSettings, folder: Path, group: Group) -> None:
     group.on_root(lambda: _move_in(built, folder))
 
 
-def _is_done(files: list[File], settings: CorpusSettings, folder: Path) -> bool:
-    work = folder / UNFINISHED
+def _is_finished(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and is_corpus(folder)
+
+
+def _rules_if_finished(folder: Path) -> dict[str, bool]:
+    """The command that made a corpus finds it up to date, whatever the defaults have become since."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file: choose an empty or new --output-dir")
-    if (folder / MANIFEST).exists() and is_corpus(folder):
+    return {name: Corpus(folder).manifest[name] for name in READING_RULES} if _is_finished(folder) else {}
+
+
+def _is_done(files: list[File], settings: CorpusSettings, folder: Path) -> bool:
+    work = folder / UNFINISHED
+    if _is_finished(folder):
         corpus = Corpus(folder)
         check_if_small([corpus.arrays])
         corpus.check_tokenizer_files()

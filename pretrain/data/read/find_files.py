@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from pretrain.config.data import CorpusSettings
 from pretrain.data.read.folders import MANIFEST, Listing
+from pretrain.data.read.splits import Split, splits_among
 from pretrain.data.read.streams import read_json_object
 from pretrain.errors import UserError, first_line
 from pretrain.parallel import Group
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 BUILT_IN = "<built-in text>"
 _SHARDS = (".hdf5", ".h5")
+_NAMED = 10  # files in a warning
 _BESIDE_SHARDS = re.compile(r".*vocab.*\.txt|merges\.txt|.*\.(json|ya?ml|log|out|err|sh|py|md5|sha\d*)")
 
 
@@ -39,7 +42,21 @@ class File(NamedTuple):
         return self.stamp == "prepared"
 
 
-def list_files(arguments: Sequence[str], group: Group, leave_out: Sequence[Path] = ()) -> list[list[File]]:
+def training_files(settings: CorpusSettings, group: Group, leave_out: Sequence[Path] = ()) -> list[list[File]]:
+    """Collective. The inputs of each --data argument, without the test and validation splits of a folder or glob."""
+    return list_files(settings.data, group, leave_out, "held-out" if settings.leave_out_splits else None)
+
+
+def evaluation_files(
+    arguments: Sequence[str], settings: CorpusSettings, group: Group, leave_out: Sequence[Path] = ()
+) -> list[list[File]]:
+    """Collective. The inputs of each argument, without a training split that lies beside a held-out one."""
+    return list_files(arguments, group, leave_out, "training" if settings.leave_out_splits else None)
+
+
+def list_files(
+    arguments: Sequence[str], group: Group, leave_out: Sequence[Path] = (), without: Split | None = None
+) -> list[list[File]]:
     """Collective. The inputs of each argument or, with none, the built-in text. `leave_out` names output folders.
 
     An argument that names an empty file, as a shell's glob may, has no inputs. If all do, they are refused.
@@ -53,7 +70,7 @@ def list_files(arguments: Sequence[str], group: Group, leave_out: Sequence[Path]
             empty.clear()
         elif empty:
             log.warning("Leaving out %s, such as %s", counted(len(empty), "empty file"), min(empty))
-        return [[] if each in empty else find_files(each, leave_out) for each in arguments]
+        return [[] if each in empty else find_files(each, leave_out, without, arguments) for each in arguments]
 
     return [[File(*file) for file in files] for files in group.on_root(lambda: find() or [[built_in()]])]
 
@@ -70,8 +87,13 @@ def built_in() -> File:
     return _describe(Path(topics.__file__))._replace(path=BUILT_IN)
 
 
-def find_files(argument: str, leave_out: Sequence[Path] = ()) -> list[File]:
-    """The inputs of a file, folder, glob or hub name, in the same order on every file system."""
+def find_files(
+    argument: str, leave_out: Sequence[Path] = (), without: Split | None = None, named: Sequence[str] = ()
+) -> list[File]:
+    """The inputs of a file, folder, glob or hub name, in the same order on every file system.
+
+    `without` is the split to leave out. `named` are all the arguments, of which another may bring that split in.
+    """
     path = Path(argument).expanduser()
     listing = Listing(leave_out)
     if argument and path.exists():
@@ -80,14 +102,35 @@ def find_files(argument: str, leave_out: Sequence[Path] = ()) -> list[File]:
         is_hub_name = re.fullmatch(r"\w[\w-]*/[\w-]+", argument) and not path.parent.exists()
         if not (argument.startswith("hf:") or is_hub_name):
             raise UserError(f"{argument or repr(argument)}: no such file or folder")
-        listing.paths = _download(argument)
+        listing.paths, without = _download(argument), None  # it is one split already
     files = _once_each([_describe(each) for each in dict.fromkeys(listing.paths)])
-    left_out = _beside_shards(argument, files) or _beside_text(argument, files, is_folder=path.is_dir())
+    shards = [file for file in files if file.is_shard]
+    left_out = {} if shards else _beside_text(argument, files, is_folder=path.is_dir())
+    files = [file for file in files if file not in left_out]
+    if without:
+        other_split = _other_split(argument, shards or files, without, named)
+        files = [file for file in files if file not in other_split]
+    left_out |= _beside_shards(argument, files)
     files = [file for file in files if file not in left_out]
     listing.paths = [each for each in listing.paths if not left_out or _describe(each) not in left_out]
     listing.left_out |= {Path(file.path): reason for file, reason in left_out.items()}
     listing.report(argument)
     return _unless_empty(argument, files)
+
+
+def _other_split(argument: str, files: list[File], split: Split, named: Sequence[str]) -> set[File]:
+    """The files of `split`, unless there are no others."""
+    splits = splits_among([Path(file.path) for file in files])
+    found = [file for file in files if splits.get(Path(file.path)) == split] if splits else []
+    if len(found) == len(files):
+        return set()
+    given = {os.path.abspath(os.path.expanduser(each)) for each in named} if found else set()
+    if unnamed := [file.path for file in found if file.path not in given]:
+        kind, use = ("a test or validation", "train on") if split == "held-out" else ("the training", "evaluate on")
+        names = ", ".join(unnamed[:_NAMED]) + f" and {len(unnamed) - _NAMED:,} more" * (len(unnamed) > _NAMED)
+        message = "Leaving out %s of %s, named as %s split: %s. To %s a split, give its own path as well"
+        log.warning(message, counted(len(unnamed), "file"), argument, kind, names, use)
+    return set(found)
 
 
 def _is_empty_file(argument: str) -> bool:
