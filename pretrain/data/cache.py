@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pretrain.data.read.folders import is_cache_entry
+from pretrain.data.read.folders import UNFINISHED, is_cache_entry
 from pretrain.data.read.streams import read_json_object
 from pretrain.errors import UserError
 from pretrain.parallel import Group
@@ -23,6 +23,10 @@ log = logging.getLogger(__name__)
 
 SEAL = ".contents.json"  # lists a folder's files
 _MARK = ".damaged"  # left by a job that has met damage while it trained
+_REMEDIES = dict.fromkeys([errno.ENOSPC, errno.EDQUOT], "make room, or choose another {}") | {
+    errno.EFBIG: "raise the limit on a file's size (ulimit -f), or choose another {}",
+    errno.EROFS: "choose another {}",
+}
 
 Check = Callable[[Path], object]  # opens a folder, and raises `Damaged`
 
@@ -105,11 +109,10 @@ def working_on(final: Path) -> Iterator[None]:
     except (OSError, UserError) as error:
         if final.exists():
             return
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
-            raise UserError(
-                f"cannot write in {final.parent}: {error.strerror}; "
-                "make room, or choose another --cache-dir (for `prepare`, another --output-dir)"
-            ) from None
+        if isinstance(error, OSError) and error.errno in _REMEDIES:
+            flag = "--output-dir" if UNFINISHED in final.parts else "--cache-dir"
+            remedy = _REMEDIES[error.errno].format(flag)
+            raise UserError(f"cannot write in {final.parent}: {error.strerror}; {remedy}") from None
         raise
 
 
