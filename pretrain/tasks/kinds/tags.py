@@ -12,7 +12,8 @@ from pretrain.data.arrays import Ints
 from pretrain.tasks.heads import TagHead
 from pretrain.tasks.metrics import ACCURACY, F1, MACRO_F1, PRECISION, RECALL, Statistics, f1_by_name
 from pretrain.tasks.read.examples import Examples
-from pretrain.tasks.read.tagged_sentences import OUTSIDE, read_tagged_sentences
+from pretrain.tasks.read.tag_spelling import OUTSIDE
+from pretrain.tasks.read.tagged_sentences import read_tagged_sentences
 from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.task import Task, listed
 

@@ -3,14 +3,16 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from pretrain.data import column_key
 from pretrain.data.read.streams import format_suffix, open_text
 from pretrain.errors import UserError
+from pretrain.tasks.read.tag_spelling import OUTSIDE, is_marked
+from pretrain.tasks.read.used_rows import name_unused
 from pretrain.tasks.settings import TaskSettings
 
 WORD_COLUMNS = ("tokens", "token", "words", "word", "form", "text")
@@ -21,7 +23,9 @@ TAG_COLUMNS = (
 _SENTENCE_COLUMN = re.compile(r"sent(ence)?[ _]?(#|id|idx|no|number)?")
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U's ranges and decimals stand for no word of their own
-_BIO = re.compile(r"O|[BIES]-.+")
+_CHUNK = re.compile(r"[BIES]-[NVP][PC]")  # the phrases that CoNLL-2003 has beside its entities
+_HASH = re.compile(r"#+( |$)")
+_DOCUMENT_START = "-DOCSTART-"
 _HEAD = 2000  # lines that show a file's layout
 
 
@@ -46,10 +50,10 @@ class Layout:
 
 
 def read_layout(path: Path, settings: TaskSettings) -> tuple[Layout, list[list[str]]]:
-    """Also the first rows below the header, without comments. An empty line has no cells."""
+    """Also the first rows below the header, without those that may be comments. An empty line has no cells."""
     with open_text(path, settings.encoding) as file:
         lines = list(islice(file, _HEAD))
-    filled = [line for line in lines if line.strip() and not line.startswith("#")]
+    filled = [line for line in lines if line.strip() and not line.lstrip('"').startswith(("#", _DOCUMENT_START))]
     separator = next((mark for mark in "\t,;" if sum(mark in line for line in filled) > 0.8 * len(filled)), None)
     # In CoNLL's own files a quotation mark is a word. Spreadsheets quote it, or every cell.
     is_quoted = separator in (",", ";") or (
@@ -57,7 +61,7 @@ def read_layout(path: Path, settings: TaskSettings) -> tuple[Layout, list[list[s
         and any(re.match(r'"[^\t]*[^\t]"\t', line) for line in filled)
     )
     rows = list(_split(lines, separator, is_quoted))
-    widths = Counter(len(row) for row in rows if row and not row[0].startswith("#"))
+    widths = Counter(len(row) for row in rows if row and not row[0].startswith(("#", _DOCUMENT_START)))
     width = max(widths, key=widths.__getitem__, default=0)
 
     names, first_line = [], 1
@@ -65,10 +69,12 @@ def read_layout(path: Path, settings: TaskSettings) -> tuple[Layout, list[list[s
     tags = {*TAG_COLUMNS, column_key(settings.label_column or "tag")}
     for number, row in enumerate(rows[: 20 * (not settings.no_header)], 1):
         keys = [column_key(cell) for cell in row]
-        if any(key in words and not key.isdigit() for key in keys) and tags & set(keys):
+        # Under a name that is not known, a column of tags is told by its first cell being unlike the others.
+        heads_tags = number == 1 and len(row) == width > 1 and any(_heads_tags(rows, n) for n in range(width))
+        if any(key in words and not key.isdigit() for key in keys) and (tags & set(keys) or heads_tags):
             names, first_line = keys, number + 1
             break
-    rows = [row for row in rows[first_line - 1 :] if not _is_comment(row, width)]
+    rows = [row for row in rows[first_line - 1 :] if not (row and row[0].startswith(("#", _DOCUMENT_START)))]
     firsts = [row[0] for row in rows if row]
     is_numbered = width > 2 and all(map(_WORD_NUMBER.fullmatch, firsts))
     if not names and width == len(_CONLL_U) and (is_numbered or format_suffix(path) == ".conllu"):
@@ -105,36 +111,78 @@ def read_conll(path: Path, settings: TaskSettings) -> list[Sentence]:
     word, tag = columns_of(path, layout, settings)
     if word == tag:
         raise UserError(f"{path} must have a word and its tag on each line, in two different columns")
-    if not (layout.names or settings.label_column):
-        cells = zip(*(row for row in head if len(row) == layout.width), strict=True)
-        likely = [n for n, own in enumerate(cells) if sum(bool(_BIO.fullmatch(each)) for each in own) > 0.9 * len(own)]
-        if likely and tag not in likely:
-            raise UserError(
-                f"{path}: tags are taken from the last column, but column {likely[-1] + 1} looks like them: "
-                "give --text-column and --label-column by number"
-            )
-    sentences, numbered, last_number = [Sentence([], [], [])], sentence_column(layout), ""
+    _refuse_other_columns(path, layout, [row for row in head if len(row) == layout.width], word, tag, settings)
     with open_text(path, settings.encoding) as file:
-        for line, row in enumerate(layout.cells(islice(file, layout.first_line - 1, None)), layout.first_line):
-            if _is_comment(row, layout.width) or (row and [column_key(cell) for cell in row] == layout.names):
-                continue
-            if not row and numbered is not None:
-                continue
-            if not row or row[0] == "-DOCSTART-":
-                sentences.append(Sentence([], [], []))
-                continue
-            if len(row) != layout.width or not row[tag]:
-                problem = f"has {len(row)} of the {layout.width} columns" if len(row) != layout.width else "has no tag"
-                raise UserError(f"{path}, line {line}: {' '.join(row)[:40]!r} {problem}")
-            if layout.names is _CONLL_U and not row[0].isdecimal():
-                continue
-            if numbered is not None and row[numbered] not in ("", last_number):
-                sentences.append(Sentence([], [], []))
-                last_number = row[numbered]
-            sentences[-1].words.append(row[word])
-            sentences[-1].tags.append(row[tag])
-            sentences[-1].places.append(line)
+        rows = list(layout.cells(islice(file, layout.first_line - 1, None)))
+    known = {row[tag] for row in rows if len(row) == layout.width and not _HASH.match(row[0])}
+
+    sentences, numbered, last_number = [Sentence([], [], [])], sentence_column(layout), ""
+    for line, row in enumerate(rows, layout.first_line):
+        if not row and numbered is not None:
+            continue
+        if not row or row[0].startswith(_DOCUMENT_START):
+            sentences.append(Sentence([], [], []))
+            continue
+        if _is_comment(row, layout, tag, known, opens=not sentences[-1].words):
+            continue
+        if layout.names and [column_key(cell) for cell in row] == layout.names:
+            continue
+        if len(row) != layout.width or not row[tag]:
+            problem = f"has {len(row)} of the {layout.width} columns" if len(row) != layout.width else "has no tag"
+            raise UserError(f"{path}, line {line}: {' '.join(row)[:40]!r} {problem}")
+        if layout.names is _CONLL_U and not row[0].isdecimal():
+            continue
+        if numbered is not None and row[numbered] not in ("", last_number):
+            sentences.append(Sentence([], [], []))
+            last_number = row[numbered]
+        sentences[-1].words.append(row[word])
+        sentences[-1].tags.append(row[tag])
+        sentences[-1].places.append(line)
+    used = (word, tag, numbered, 0 if layout.is_numbered else None)
+    name_unused(path, [_name(layout, column) for column in range(layout.width) if column not in used])
     return [sentence for sentence in sentences if sentence.words]
+
+
+def _name(layout: Layout, column: int) -> str:
+    """As --text-column and --label-column take it."""
+    return "".join(layout.names[column : column + 1]) or str(column + 1)
+
+
+def _are_tags(cells: Sequence[str]) -> bool:
+    marked = sum(is_marked(each) or each in ("B", "I") for each in cells)
+    return bool(marked) and marked + cells.count(OUTSIDE) > 0.9 * len(cells)
+
+
+def _heads_tags(rows: list[list[str]], column: int) -> bool:
+    first, *cells = (row[column] for row in rows if len(row) == len(rows[0]))
+    return first not in (OUTSIDE, *cells) and not _are_tags([first]) and _are_tags(cells)
+
+
+def _refuse_other_columns(
+    path: Path, layout: Layout, rows: list[list[str]], word: int, tag: int, settings: TaskSettings
+) -> None:
+    """Ask, if columns that the user did not choose may not be those of the words and of the main tags."""
+    if not (settings.label_column or _name(layout, tag).startswith("ner")):
+        tagged = {n: cells for n, cells in enumerate(zip(*rows, strict=True)) if _are_tags(cells)}
+        entities = [
+            n
+            for n, cells in tagged.items()
+            if sum(bool(_CHUNK.fullmatch(each)) for each in cells) <= sum(map(is_marked, cells)) / 2
+        ]
+        if others := [_name(layout, n) for n in entities or tagged if n != tag]:
+            raise UserError(
+                f"{path}: tags would be taken from column {_name(layout, tag)}, but column {others[0]} looks like "
+                f"them{' too' * (tag in tagged)}: say which to learn, as in --label-column {others[0]}"
+                + ", and name that of the words with --text-column"
+                * (word in tagged)
+            )
+    if not (settings.text_column or layout.names) and layout.width > 2:
+        repeats = sum(before[word] == row[word] for before, row in pairwise(rows))
+        if repeats > len(rows) / 2:
+            raise UserError(
+                f"{path}: words would be taken from column {word + 1}, but it repeats {rows[0][word][:40]!r} as if "
+                "that named a document: give their column's number, with --text-column"
+            )
 
 
 def _split(lines: Iterable[str], separator: str | None, is_quoted: bool) -> Iterator[list[str]]:
@@ -152,6 +200,13 @@ def _split(lines: Iterable[str], separator: str | None, is_quoted: bool) -> Iter
         yield cells
 
 
-def _is_comment(row: list[str], width: int) -> bool:
-    """A hashtag or a # with its tag is a word."""
-    return bool(row) and row[0].startswith("#") and len(row) != width
+def _is_comment(row: list[str], layout: Layout, tag: int, known: set[str], opens: bool) -> bool:
+    """A hashtag or a # with its tag is a word. `known` are other words' tags; `opens` is true before a sentence."""
+    if not row[0].startswith("#"):
+        return False
+    if layout.is_numbered:
+        return True
+    if len(row) != layout.width:
+        return opens or (len(row) > 1 and row[0] == "#") or " " in row[0]  # or else a hashtag that lacks its tag
+    is_tag = row[tag] in known or row[tag] in (OUTSIDE, "#", "SYM") or is_marked(row[tag])
+    return opens and bool(_HASH.match(row[0])) and not is_tag

@@ -11,11 +11,12 @@ from pretrain.errors import UserError
 from pretrain.tasks.read import columns, conll
 from pretrain.tasks.read.conll import TAG_COLUMNS, WORD_COLUMNS, Sentence
 from pretrain.tasks.read.examples import Examples, Splits
+from pretrain.tasks.read.label_names import Key, label_key, label_text
+from pretrain.tasks.read.tag_spelling import OUTSIDE, marked_as
 from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
 
-OUTSIDE = "O"
-_PREFIXED = re.compile(r"([BIMESLU])(?:[-_](.+))?", re.IGNORECASE)  # BIO, BIOES, BILOU and BMES
+_SEVERAL = re.compile(r"[|,;+#][BIES]-.")  # as in B-ORG|B-LOC
 
 
 def looks_tagged(path: Path, settings: TaskSettings) -> bool:
@@ -34,7 +35,7 @@ def looks_tagged(path: Path, settings: TaskSettings) -> bool:
     if sum(" " in row[word] + row[tag] for row in filled) > len(filled) / 10 and "form" not in layout.names:
         return False
     tags = {row[tag] for row in filled}
-    if OUTSIDE in tags and _has_prefixes(tags):
+    if OUTSIDE in tags and marked_as(tags):
         return True
     # A table too may have one word a row, with an empty row here and there or after every one.
     breaks = sum(not before and bool(row) for before, row in pairwise(dropwhile(operator.not_, rows)))
@@ -43,7 +44,7 @@ def looks_tagged(path: Path, settings: TaskSettings) -> bool:
 
 
 def read_tagged_sentences(settings: TaskSettings) -> tuple[Splits, bool]:
-    """Also whether the tags have prefixes, such as B- and I-."""
+    """Also whether the tags have prefixes, such as B- and I-. Suffixes become prefixes, as stock pipelines expect."""
     if len(settings.text_column) > 1:
         raise UserError("--task tags takes one --text-column, that of the words")
     read = {name: _read(path, settings) for name, path in settings.files.items()}
@@ -54,20 +55,24 @@ def read_tagged_sentences(settings: TaskSettings) -> tuple[Splits, bool]:
             f"the tags of {train} are numbers, which do not tell where an entity begins: "
             "name them in order, as in --tag-names O B-PER I-PER"
         )
-    has_prefixes, spellings = _has_prefixes(settings.tag_names or found), dict[str, str]()
+    pattern, types = marked_as(settings.tag_names or found), dict[Key, str]()
 
     def clean(tag: str, where: str) -> str:
         if names:
             if not (tag.isdecimal() and int(tag) in names):
                 raise UserError(f"{where}: --tag-names names the numbers 0 to {len(names) - 1}, but a tag is {tag!r}")
             tag = names[int(tag)]
-        if not has_prefixes:
+        if not pattern:
             return tag
         if tag.upper() == OUTSIDE:
             return OUTSIDE
-        if not (parts := _PREFIXED.fullmatch(tag)):
-            raise UserError(f"{where}: the tag {tag[:40]!r} is neither O nor like B-PER, as the others are")
-        return parts[1].upper() + (f"-{spellings.setdefault(parts[2].casefold(), parts[2])}" if parts[2] else "")
+        if not (parts := pattern.fullmatch(tag)):
+            usual = "B-PER" if pattern.fullmatch("B-PER") else "PER-B"
+            raise UserError(f"{where}: the tag {tag[:40]!r} is neither O nor like {usual}, as the others are")
+        if _SEVERAL.search(tag):
+            raise UserError(f"{where}: {tag[:40]!r} is several tags, but a word can have only one: keep the outer one")
+        kind = parts["type"]
+        return parts["mark"].upper() + (f"-{types.setdefault(label_key(kind), kind)}" if kind else "")
 
     splits, cleaned = {}, dict[str, str]()
     for name, sentences in read.items():
@@ -83,12 +88,7 @@ def read_tagged_sentences(settings: TaskSettings) -> tuple[Splits, bool]:
         raise UserError(f"every tag in {train} is {found.pop()!r}, so there is nothing to learn; see --label-column")
     if len(found) > max(1000, sum(map(len, splits["train"].inputs)) / 10):
         raise UserError(f"{train} has {len(found):,} different tags, too many: name their column with --label-column")
-    return splits, has_prefixes
-
-
-def _has_prefixes(tags: Iterable[str]) -> bool:
-    upper = {tag.upper() for tag in tags}
-    return any(re.match("[BI][-_].", tag) for tag in upper) or ("B" in upper and upper <= set("BIMESLUO"))
+    return splits, bool(pattern)
 
 
 def _read(path: Path, settings: TaskSettings) -> list[Sentence]:
@@ -103,14 +103,17 @@ def _read_lists(path: Path, settings: TaskSettings) -> list[Sentence]:
     words = _list_column(head, map(column_key, settings.text_column or WORD_COLUMNS))
     tags = _list_column(head, [column_key(settings.label_column)] if settings.label_column else TAG_COLUMNS)
     if not (words and tags):
+        columns.refuse_spans(path, head, columns.names_in(head))
         what, flag = ("tags", "--label-column") if words else ("words", "--text-column")
         raise columns.unclear(path, columns.names_in(head), f"say which holds the lists of {what}, with {flag}")
+    columns.refuse_spans(path, head, [tags])
     sentences = []
     for number, row in used_rows(path, (words, tags), settings).items():
         lists = row[words] or [], row[tags] or []
         if not all(isinstance(each, list) for each in lists) or len(lists[0]) != len(lists[1]):
             raise UserError(f"{path}, row {number}: {words} and {tags} must be lists of the same length")
-        texts, labels = ([columns.cell(path, name, each) for each in row[name] or []] for name in (words, tags))
+        texts = [columns.cell(path, words, each) for each in lists[0]]
+        labels = [label_text(path, tags, each) for each in lists[1]]
         if not all(labels):
             raise UserError(f"{path}, row {number}: a word has no tag")
         sentences += [Sentence(texts, labels, [number] * len(texts))] * bool(texts)
