@@ -18,6 +18,7 @@ from pretrain.data.load import short_names
 from pretrain.data.read.documents import READERS
 from pretrain.data.read.folders import is_corpus
 from pretrain.data.sampling.mixture import Mixture
+from pretrain.data.sampling.order import Evaluated
 from pretrain.data.sampling.samples import Samples
 from pretrain.errors import UserError
 from pretrain.parallel import Group
@@ -69,11 +70,11 @@ def load_phases(
     arguments, loaded = phases[0].data, dict[str, TrainingData]()
     cached: tuple[str, ...] = ()  # corpora that stand in for the first phase's raw files
 
-    def load(reading: dict[str, Any], stated: Collection[str] = ()) -> TrainingData:
-        if (key := repr(sorted(reading.items()))) not in loaded:
+    def load(reading: dict[str, Any], stated: Collection[str] = (), evaluated: Evaluated | None = None) -> TrainingData:
+        if (key := repr([sorted(reading.items()), bool(evaluated)])) not in loaded:
             in_cache: dict[str, Any] = {"data": cached} if cached and reading["data"] == arguments else {}
             settings = DataSettings.model_construct(**reading | in_cache)
-            loaded[key] = load_data(settings, group, [phases[0].output_dir], stated, is_resumed=bool(stored))
+            loaded[key] = load_data(settings, group, [phases[0].output_dir], stated, bool(stored), evaluated)
         return loaded[key]
 
     readings = [each.model_dump(include=set(DataSettings.model_fields)) for each in phases]
@@ -97,6 +98,15 @@ def load_phases(
     ):
         known = [_Reading((each,), first, slice(number, number + 1)) for number, each in enumerate(arguments)]
 
+    # Data that a later phase brings holds nothing out of its own, since an earlier one may have trained on that text.
+    text = digest([data.fingerprint, [each.fingerprints for each in data.eval_sets.values()]])
+    evaluated = Evaluated(data.eval_sets, text) if phases[0].leave_out_passages else None
+
+    def load_source(source: _Reading, shape: dict[str, Any]) -> TrainingData:
+        if source.reading is first or not evaluated:
+            return load(source.reading | shape)
+        return load(source.reading | shape | {"eval_data": ()}, evaluated=evaluated)
+
     blends = []
     for phase, reading in zip(phases, readings, strict=True):
         if phase is not phases[0]:
@@ -107,9 +117,10 @@ def load_phases(
             if all(reading[name] != each for each in (first[name], *(source.reading[name] for source in chosen))):
                 log.warning("%s %s has no effect on data that an earlier phase has read", flag(name), reading[name])
         shape = {name: reading[name] for name in _SHAPE}
-        corpora = [load(source.reading | shape).sources[source.part] for source in chosen]
+        corpora = [load_source(source, shape).sources[source.part] for source in chosen]
         blends.append(_blend(phase, chosen, corpora))
 
+    known = [source for source in known if source.reading is first or not evaluated]
     if len(known) > 1 and not phases[0].eval_data:
         shape = {name: first[name] for name in (*_SHAPE, "mask_rate", "eval_mask_rate", "whole_word_masking")}
         held_out = [load(source.reading | shape).eval_sets["held-out"].sources[source.part] for source in known]

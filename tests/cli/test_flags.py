@@ -90,6 +90,8 @@ def test_help_lists_every_flag(capsys):
         "earlier_lengths",
         "interleave_sources",
         "new_sample_order",
+        "leave_out_splits",
+        "leave_out_passages",
     }
     assert all(field.description for field in Settings.model_fields.values())
 

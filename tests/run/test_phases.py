@@ -84,8 +84,8 @@ def test_three_phases_stopped_anywhere_equal_the_unbroken_run(config, texts, tmp
     assert [row["total_tokens"] for row in rows] == np.cumsum(metrics(whole, "tokens")).tolist()
     assert all(27 * n <= row["tokens"] <= 32 * n for n, row in zip([3, 4, 7, 8, 10], rows, strict=False))
     assert [row["nsp_loss"] > 0 for row in rows] == [True] * 5 + [False] * 4 + [True] * 4
-    for name in ("numbers", "colours", "animals"):  # the same masks all run, so the same baseline
-        assert len({row[f"unigram_loss/{name}"] for row in rows if "unigram_loss" in row}) == 1
+    assert len({row["unigram_loss"] for row in rows if "unigram_loss" in row}) == 1, "the masks stay all run"
+    assert not [name for name in rows[-1] if name.startswith("eval_mlm_loss/")], "later sources hold nothing out"
     assert cli("report", whole) == 0
 
 

@@ -66,6 +66,7 @@ class EvaluateResult(Result):
     objective: str | None = None
     mask_rate: float | None = None
     whole_word_masking: bool | None = None
+    in_corpus: float | None = None  # the share of its passages that the run's training text has, if that is at hand
 
     # With `pairs`:
     pair_accuracy: float | None = None

@@ -16,6 +16,7 @@ from pretrain.objectives.evaluation import score
 from pretrain.objectives.mlm import MaskedLM
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
+from pretrain.plan.corpus_overlap import share_of_samples
 from pretrain.store.locate import SavedModel, agree_on_source
 from pretrain.tasks.minimal_pairs import PairScores, pair_accuracy
 from pretrain.tasks.read.minimal_pairs import read_minimal_pairs
@@ -63,6 +64,9 @@ def score_model(settings: EvaluateSettings, group: Group) -> dict[str, Any]:
             shared["keep_whitespace"] = bool(source.record and source.record["settings"]["keep_whitespace"])
         _, eval_set = load_eval_set(DataSettings(**shared), group)
         result |= _masked_words(MaskedLM(model, ops, settings.precision), eval_set, length, settings, group)
+        result["in_corpus"] = share_of_samples(source, eval_set, group)
+        if (result["in_corpus"] or 0) >= 0.05:
+            log.warning("%.0f%% of --data was in the run's training text", 100 * result["in_corpus"])
         if new:  # a head that the model lacks would score chance
             result.pop("eval_nsp_accuracy", None)
     if minimal_pairs:

@@ -5,8 +5,8 @@ unpacked once into the cache, as rows of: length, first segment's length, senten
 """
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,26 +16,28 @@ import xxhash
 from numpy.typing import NDArray
 
 from pretrain.config.data import DataSettings
-from pretrain.data.arrays import Ints, Keys, offsets_of, ranges
+from pretrain.data.arrays import Flags, Ints, Keys, offsets_of, ranges
 from pretrain.data.batch import Batch
 from pretrain.data.cache import build_once, read_record
 from pretrain.data.checksums import Checked, StoredArrays, check_if_small, write_checksums
 from pretrain.data.corpus.storage import token_dtype
+from pretrain.data.overlap import Passages, Text
 from pretrain.data.read.find_files import File
+from pretrain.data.sampling import leaks
 from pretrain.data.sampling.masking import Corrupt
-from pretrain.data.sampling.order import EvalSet, TrainingData
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.errors import UserError, first_line
 from pretrain.parallel import Group
 from pretrain.store.digests import digest
 from pretrain.store.files import write_json
+from pretrain.ticker import Ticker
 
 log = logging.getLogger(__name__)
 
 VERSION = 2
 _ARRAYS = ("input_ids", "input_mask", "segment_ids", "masked_lm_positions", "masked_lm_ids", "next_sentence_labels")
 _BLOCK = 1 << 14  # rows
-_MOST_HELD_OUT = 1 << 20  # tokens
+MOST_COPIES = 10 * leaks.MOST_COPIES  # shards have each text five or ten times, with other masks and partners
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,56 @@ class ShardSamples:
     fingerprint: str
     tokenizer: Tokenizer
     settings: DataSettings
+    skipped: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # rows that are no samples, ascending
 
     def __len__(self) -> int:
-        return int(self._bounds[-1])
+        return int(self._bounds[-1]) - len(self.skipped)
 
     def batch(self, numbers: Ints, keys: Keys, training: bool, corrupt: Corrupt) -> Batch:
-        shard = np.searchsorted(self._bounds, numbers, side="right") - 1
-        places = zip(shard.tolist(), (numbers - self._bounds[shard]).tolist(), strict=True)
-        batch = _as_batch(np.array([self.shards[each].read(row, 1) for each, row in places]), self.width)
+        batch = _as_batch(self._read(numbers + self._skips.searchsorted(numbers, "right")), self.width)
         if not training:
             batch.input_ids[batch.targets] = self.tokenizer.mask_id
         return batch if self.settings.sentence_pairs else replace(batch, pair_labels=batch.pair_labels[:0])
+
+    def text(self, size: int) -> Text:
+        ids = np.concatenate([np.empty(0, np.int64), *(ids for _, ids in self.blocks()), np.full(size, -1)])
+        starts, ends = np.flatnonzero(np.diff(ids >= 0, prepend=False)).reshape(-1, 2).T
+        return ids, starts, ends - starts
+
+    def whole_documents(self) -> Keys:
+        return np.empty(0, np.uint64)
+
+    def holds(self, passages: Passages) -> Flags:
+        found = passages.find_in(self.blocks(), MOST_COPIES)
+        return found.occurs(~np.isin(found.starts // (self.width + 1), self.skipped))
+
+    def blocks(self) -> Iterator[tuple[int, Ints]]:
+        """The rows' text as it was before masking. Each row is padded with -1, to one more than the width."""
+        ticker = Ticker("Looking for overlap: shard", len(self.shards))
+        for shard, bound in zip(self.shards, self._bounds.tolist(), strict=False):
+            for first in range(0, len(shard), _BLOCK):
+                rows = shard.read(first, min(_BLOCK, len(shard) - first)).reshape(-1, shard.columns)
+                ids = np.where(np.arange(self.width + 1) < rows[:, :1], rows[:, 3 : 4 + self.width].astype(int), -1)
+                places, labels = np.hsplit(rows[:, 3 + self.width :], 2)
+                ids[np.nonzero(places)[0], places[places > 0]] = labels[places > 0]
+                yield (bound + first) * (self.width + 1), ids.ravel()
+            ticker.tick()
+
+    def count_tokens(self, rows: Ints) -> Ints:
+        counts = np.zeros_like(self.counts)
+        for first in range(0, len(rows), _BLOCK):
+            counts += _count_tokens(self._read(rows[first : first + _BLOCK]), self.width, self.tokenizer)
+        return counts
+
+    def _read(self, rows: Ints) -> NDArray[Any]:
+        shard = np.searchsorted(self._bounds, rows, side="right") - 1
+        places = zip(shard.tolist(), (rows - self._bounds[shard]).tolist(), strict=True)
+        return np.array([self.shards[each].read(row, 1) for each, row in places])
+
+    @cached_property
+    def _skips(self) -> Ints:
+        """The number of the sample that follows each skipped row."""
+        return self.skipped - np.arange(len(self.skipped))
 
     @cached_property
     def _bounds(self) -> Ints:
@@ -133,36 +174,6 @@ def _open(folder: Path) -> tuple[dict[str, Any], StoredArrays, Rows]:
     values = arrays.open("rows.bin", record["dtype"])
     rows = Rows(values, record["columns"], range(len(values) // record["columns"]))
     return record, arrays, rows
-
-
-def shard_training_data(samples: ShardSamples, eval_sets: dict[str, EvalSet]) -> TrainingData:
-    """Without `eval_sets`, the last rows of each shard are held out."""
-    settings, tokenizer, held = samples.settings, samples.tokenizer, 0
-    if settings.data_weights:
-        raise UserError("--data-weights does not apply to HDF5 shards")
-    if not eval_sets:
-        if len(samples) < 2:
-            raise UserError("the HDF5 shards hold one sample, which is too few to hold any out")
-        held = max(min(int(settings.held_out_share * len(samples)), _MOST_HELD_OUT // samples.width), 1)
-        shares = np.diff(offsets_of(np.array([len(shard) for shard in samples.shards])) * held // len(samples))
-        cuts = [(shard, len(shard) - int(share)) for shard, share in zip(samples.shards, shares, strict=True)]
-        kept = [replace(shard, numbers=shard.numbers[:cut]) for shard, cut in cuts]
-        tails = [replace(shard, numbers=shard.numbers[cut:]) for shard, cut in cuts]
-        rows = np.concatenate([tail.read(0, len(tail)) for tail in tails]).reshape(held, -1)
-        counts = _count_tokens(rows, samples.width, tokenizer)
-        eval_sets = {"held-out": EvalSet([replace(samples, shards=tails, counts=counts)])}
-        samples = replace(samples, shards=kept, counts=samples.counts - counts)
-    return TrainingData(
-        tokenizer=tokenizer,
-        fingerprint=digest([samples.fingerprint, held]),
-        documents=len(samples),
-        tokens=int(samples.counts.sum()),
-        token_counts=samples.counts,
-        eval_sets=eval_sets,
-        sources=[samples],
-        weights=(),
-        seed=settings.seed,
-    )
 
 
 def _as_batch(rows: NDArray[Any], width: int) -> Batch:

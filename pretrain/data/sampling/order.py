@@ -42,6 +42,18 @@ class EvalSet:
 
 
 @dataclass(frozen=True)
+class Evaluated:
+    """All the text that a run is evaluated on, and that none of its phases may train on."""
+
+    sets: dict[str, EvalSet]
+    fingerprint: str  # of that text
+
+    @property
+    def sources(self) -> list[Samples]:
+        return [source for each in self.sets.values() for source in each.sources]
+
+
+@dataclass(frozen=True)
 class TrainingData:
     """An endless stream of samples, of which any part can be built without the earlier ones."""
 

@@ -16,7 +16,7 @@ import numpy as np
 from pretrain.data.arrays import Ints, draw, offsets_of, ranges
 from pretrain.data.cache import read_record
 from pretrain.data.checksums import StoredArrays, write_checksums
-from pretrain.data.sampling.held_out_split import Spans
+from pretrain.data.overlap import Spans, joined
 from pretrain.store.files import write_json
 
 VERSION = 2
@@ -45,6 +45,11 @@ class Index:
     def longest_piece(self, samples: Ints) -> tuple[Ints, Ints]:
         starts, lengths = np.divmod(self._pieces[self._samples[samples]], 1 << _LENGTH_BITS)
         return starts, lengths
+
+    def spans(self) -> Iterator[Spans]:
+        """All of its text, a block of pieces at a time."""
+        for first in range(0, len(self._pieces), _BLOCK):
+            yield joined(*np.divmod(np.sort(self._pieces[first : first + _BLOCK]), 1 << _LENGTH_BITS))
 
     def text_end(self, positions: Ints) -> Ints:
         """How far text may be read on from each position, before its document ends or held-out text begins."""

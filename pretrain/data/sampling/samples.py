@@ -7,15 +7,18 @@ from typing import Protocol
 import numpy as np
 
 from pretrain.config.data import DataSettings
-from pretrain.data.arrays import Ints, Keys, below, chance, draw, offsets_of, ranges
+from pretrain.data.arrays import Flags, Ints, Keys, below, chance, draw, offsets_of, ranges
 from pretrain.data.batch import Batch
 from pretrain.data.corpus.storage import Corpus
+from pretrain.data.overlap import Passages, Text, inside
+from pretrain.data.sampling.corpus_text import all_of, blocks_of, text_of
 from pretrain.data.sampling.masking import Corrupt, Drawn
 from pretrain.data.sampling.packing import Index
 from pretrain.data.sampling.sentence_pairs import Pairer
 from pretrain.data.tokenize.tokenizer import Tokenizer
 
 _PAIRS, _SHORTEN, _SHORT_LENGTH = range(3)  # the random streams of a sample; masking has the next two
+_MOST_COPIES = 100  # of a passage, whose places are kept. One with more counts as trained on
 
 
 class Samples(Protocol):
@@ -27,6 +30,15 @@ class Samples(Protocol):
 
     def batch(self, numbers: Ints, keys: Keys, training: bool, corrupt: Corrupt) -> Batch:
         """The batch of these samples, of which there must be at least one."""
+
+    def text(self, size: int) -> Text:
+        """All that its samples are made from, for passages of this size."""
+
+    def whole_documents(self) -> Keys:
+        """The hashes of the documents of which it has every token."""
+
+    def holds(self, passages: Passages) -> Flags:
+        """[passages]: which of them are in its text."""
 
 
 def special_tokens(settings: DataSettings) -> int:
@@ -82,6 +94,24 @@ class TextSamples:
         rate = settings.mask_rate if training else settings.eval_mask_rate or settings.mask_rate
         sample_sizes = np.add.reduceat(sizes, firsts)
         return corrupt(Drawn(plain, sample_sizes, keys, tokenizer, training, rate, settings.whole_word_masking))
+
+    def text(self, size: int) -> Text:
+        return text_of(self.corpus, self.index.spans(), size)
+
+    def whole_documents(self) -> Keys:
+        starts, lengths = all_of(self.index.spans())
+        first = self.corpus.offsets.searchsorted(starts, "left")
+        last = self.corpus.offsets.searchsorted(starts + lengths, "right") - 1
+        hashes: Keys = self.corpus.hashes[ranges(first, np.maximum(last - first, 0))]
+        return hashes
+
+    def holds(self, passages: Passages) -> Flags:
+        found = passages.find_in(blocks_of(self.corpus, [], passages.size), _MOST_COPIES)
+        is_own = np.zeros(len(found.starts), dtype=bool)
+        for starts, lengths in self.index.spans():
+            near = slice(*found.starts.searchsorted([starts[0], starts[-1] + lengths[-1]]))
+            is_own[near] |= inside(found.starts[near], (starts, lengths))
+        return found.occurs(is_own)
 
 
 def gather(

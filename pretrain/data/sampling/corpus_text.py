@@ -1,0 +1,42 @@
+"""A corpus's text in the forms that the search for overlap takes."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pretrain.data.arrays import offsets_of, ranges
+from pretrain.data.corpus.storage import Corpus
+from pretrain.data.overlap import Spans, Text, joined
+from pretrain.ticker import Ticker
+
+_BLOCK = 1 << 18  # tokens
+
+
+def all_of(spans: Iterable[Spans]) -> Spans:
+    """Joined across the ends of documents, which another reading of the same file would put elsewhere."""
+    starts, lengths = np.concatenate([np.empty((2, 0), np.int64), *spans], axis=1)
+    return joined(np.sort(starts), lengths[starts.argsort()])
+
+
+def text_of(corpus: Corpus, spans: Iterable[Spans], size: int) -> Text:
+    """A stretch of under `size` tokens comes with those that follow it."""
+    starts, lengths = all_of(spans)
+    read = np.maximum(lengths, size)
+    ids = corpus.tokens[np.minimum(ranges(starts, read), len(corpus.tokens) - 1)]
+    return ids, offsets_of(read)[:-1], lengths
+
+
+def blocks_of(corpus: Corpus, left_out: Iterable[Spans], size: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Each run of `size` tokens lies in one block. What is left out reads as -1."""
+    tokens = corpus.arrays.open("tokens.bin", corpus.manifest["dtype"])  # this mapping reads ahead
+    starts, lengths = all_of(left_out)
+    ends, ticker = starts + lengths, Ticker("Looking for overlap: block", -(-len(tokens) // _BLOCK))
+    for first in range(0, len(tokens), _BLOCK):
+        ids = tokens[first : first + _BLOCK + size - 1].astype(np.int64)
+        near = slice(ends.searchsorted(first, "right"), starts.searchsorted(first + len(ids)))
+        begins, stops = (np.clip(each[near] - first, 0, len(ids)) for each in (starts, ends))
+        ids[ranges(begins, stops - begins)] = -1
+        yield first, ids
+        ticker.tick()
