@@ -10,7 +10,7 @@ from typing import Any
 from pretrain.config.phases import Values, only, without
 from pretrain.config.request import Request, say_what_phases_keep
 from pretrain.config.resume_rules import OnResume
-from pretrain.config.settings import RAMP, flag, settings_with
+from pretrain.config.settings import LENGTHS, RAMP, flag, settings_with
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.plan.branch import BranchPoint
@@ -31,6 +31,7 @@ class StoredRun:
     plan: Plan  # the checkpoint's
     settings: Values  # of the run's newest plan, which is a later one than `plan` in a rollback
     is_parent: bool  # of a branch that begins now
+    budget_minutes: float | None = None  # that the newest plan's lengths were being fitted to
 
     @property
     def branch(self) -> Branch | None:
@@ -51,6 +52,8 @@ class StoredRun:
             say_what_phases_keep(request.flags.keys() & given, self.settings["phases"])
         if given.keys() & RAMP == {"initial_batch_size"}:  # its stored steps were derived, and must not count as stated
             given |= {"batch_ramp_steps": None}
+        if self.budget_minutes and not given.keys() & {*LENGTHS, "phases"}:
+            given |= {"budget_minutes": self.budget_minutes}
         if "budget_minutes" in given:  # the clock corrects the lengths anew from this checkpoint on
             given |= {"earlier_lengths": self.plan.settings["earlier_lengths"]}
         deleted = [name for name in _READ_ONCE if _is_deleted(given.get(name), self.settings[name])]
@@ -76,24 +79,26 @@ def find_stored_run(request: Request, group: Group) -> StoredRun | None:
     """Collective. Changes nothing on the disk. A branch with no checkpoint of its own takes its parent's."""
     folder, parent = RunFolder(request.output_dir), request.setting("branch_from")
 
-    def choose() -> tuple[str, Values, bool] | None:
+    def choose() -> tuple[str, Values, Values, bool, float | None] | None:
         folder.read_status()  # refuses a folder whose status.json is not ours
-        newest, step = checkpoints.newest(folder), request.job.resume_from
+        newest, step = checkpoints.to_resume(folder), request.job.resume_from
         found = newest
         if step and newest and _repeats_last_rollback(request, Plan.load(newest.record)):
             log.info("This run has already rolled back to step %d with these settings", step)
         elif step:
             found = checkpoints.at(folder, step)
         if found and newest:
-            return str(found.path), newest.record["settings"], False
+            return str(found.path), found.record, newest.record["settings"], False, newest.record.get("budget_minutes")
+        _refuse_to_hide(request)
         folder.refuse_to_overwrite()
         found = _parents_checkpoint(parent) if parent else None
-        return (str(found.path), found.record["settings"], True) if found else None
+        return (str(found.path), found.record, found.record["settings"], True, None) if found else None
 
     if (chosen := group.on_root(choose)) is None:  # rank 0 verifies the files for all
         return None
-    checkpoint = group.build(lambda: Checkpoint.open(Path(chosen[0]), verify=False))
-    stored = StoredRun(checkpoint, Plan.load(checkpoint.record), settings=chosen[1], is_parent=chosen[2])
+    path, record = Path(chosen[0]), chosen[1]
+    group.build(lambda: Checkpoint.open(path, verify=False))  # every rank must see it
+    stored = StoredRun(Checkpoint(path, record), Plan.load(record), *chosen[2:])
     if parent and not stored.branch:
         raise UserError(f"{folder.path} holds a run that is no branch: give --branch-from a new --output-dir")
     # The parent may have been moved or deleted, so only another step shows that another branch is meant.
@@ -121,6 +126,13 @@ def has_moved(old: str | None, new: str | None) -> bool:
 def another_run(folder: Path | str, what: str, hint: str = "") -> UserError:
     hint = hint or f"to continue it, use --config {RunFolder(Path(folder)).config}"
     return UserError(f"{folder} holds a run with {what}: {hint}; for a new run, choose another --output-dir")
+
+
+def _refuse_to_hide(request: Request) -> None:
+    """The name of a run's folder stands for that run's model, even where it is also a name on the hub."""
+    for name in ("init_from", "teacher"):
+        if (model := request.setting(name)) and Path(model).resolve() == request.output_dir.resolve():
+            raise UserError(f"a run in {model} would hide {flag(name)} {model}: choose another --output-dir")
 
 
 def _parents_checkpoint(name: str) -> Checkpoint:

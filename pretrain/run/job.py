@@ -167,6 +167,7 @@ class Job:
             "ranks": self.group.size,
             "total_tokens": self.total_tokens,
             "schedule_origin": self._schedule_origin,
+            "budget_minutes": self.pacer.state().get("minutes"),
             "trainer": self.trainer.progress(),
         }
 

@@ -101,6 +101,8 @@ def _is_finished(folder: RunFolder, job: Job) -> bool:
 
 def _open_folder(folder: RunFolder, job: Job, evaluator: Evaluator) -> None:
     folder.write_status("running", job.trainer.steps, job.plan.max_steps)
+    if job.stored and job.limits.resume_from == job.trainer.steps:
+        checkpoints.begin_rollback(folder, job.stored.checkpoint, job.record())
     repeats_row = evaluator.state.unfinished_row is not None
     clear_the_way(folder, job.trainer.steps, repeats_row, rolls_back=job.limits.resume_from is not None)
     retention.remove_leftovers(folder)

@@ -10,7 +10,7 @@ from typing import Any
 
 from pretrain.errors import UserError
 from pretrain.store.digests import digest, file_digest
-from pretrain.store.files import finite, new_folder, write_json
+from pretrain.store.files import finite, new_folder, sync, write_json
 from pretrain.store.migrations.runs import RUN_VERSION, migrate_checkpoint
 from pretrain.store.run_folder import RunFolder
 
@@ -31,14 +31,7 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path, *, verify: bool) -> "Checkpoint":
         """`verify` reads every file. The record itself is always checked."""
-        try:
-            record = dict(json.loads((path / RECORD).read_bytes()))
-            checksum = record.pop("checksum")
-        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError, RecursionError):
-            raise DamagedCheckpoint(f"{path / RECORD} is missing or unreadable") from None
-        if checksum != digest(record):
-            raise DamagedCheckpoint(f"{path / RECORD} does not match its checksum")
-        record = migrate_checkpoint(record, str(path))
+        record = _read_record(path / RECORD)
         for name, expected in record["files"].items() if verify else ():
             if not (path / name).is_file() or file_digest(path / name) != expected:
                 raise DamagedCheckpoint(f"{path / name} does not match its checksum")
@@ -50,7 +43,7 @@ class Checkpoint:
 
     def amend(self, entries: Mapping[str, Any]) -> None:
         """Replaces these entries of the record on the disk."""
-        _write_record(self.path, {**self.record, **entries})
+        _write_record(self.path / RECORD, {**self.record, **entries})
 
 
 def write_checkpoint(path: Path, record: Mapping[str, Any], write_files: Callable[[Path], None]) -> None:
@@ -58,7 +51,7 @@ def write_checkpoint(path: Path, record: Mapping[str, Any], write_files: Callabl
     with new_folder(path) as temporary:
         write_files(temporary)
         files = {file.name: file_digest(file) for file in sorted(temporary.iterdir())}
-        _write_record(temporary, {"version": RUN_VERSION, **record, "files": files})
+        _write_record(temporary / RECORD, {"version": RUN_VERSION, **record, "files": files})
 
 
 def path_of(folder: RunFolder, step: int) -> Path:
@@ -92,6 +85,38 @@ def at(folder: RunFolder, step: int) -> Checkpoint:
     return Checkpoint.open(path_of(folder, step), verify=True)
 
 
-def _write_record(folder: Path, record: dict[str, Any]) -> None:
+def begin_rollback(folder: RunFolder, to: Checkpoint, entries: Mapping[str, Any]) -> None:
+    """Until the run saves again, it goes on from `to` with these entries in its record, whatever happens to the job."""
+    _write_record(folder.rollback, {**to.record, **entries})
+    sync(folder.checkpoints)
+
+
+def to_resume(folder: RunFolder) -> Checkpoint | None:
+    """The newest, unless a rollback has begun and has not saved yet. Changes nothing on the disk."""
+    latest = newest(folder)
+    if latest is None or not folder.rollback.exists():
+        return latest
+    try:
+        record = _read_record(folder.rollback)
+        if latest.step > record["step"] and latest.record["history"]["rollback"] == record["history"]["rollback"]:
+            return latest  # the job was killed just after that save
+        return Checkpoint(at(folder, record["step"]).path, record)
+    except UserError as error:
+        log.warning("%s, so the last --resume-from is undone, and must be given again", error)
+        return latest
+
+
+def _read_record(file: Path) -> dict[str, Any]:
+    try:
+        record = dict(json.loads(file.read_bytes()))
+        checksum = record.pop("checksum")
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError, RecursionError):
+        raise DamagedCheckpoint(f"{file} is missing or unreadable") from None
+    if checksum != digest(record):
+        raise DamagedCheckpoint(f"{file} does not match its checksum")
+    return migrate_checkpoint(record, str(file.parent))
+
+
+def _write_record(file: Path, record: dict[str, Any]) -> None:
     record = finite(record)
-    write_json(folder / RECORD, record | {"checksum": digest(record)})
+    write_json(file, record | {"checksum": digest(record)})

@@ -14,6 +14,7 @@ from pretrain.store.migrations.runs import migrate_status
 
 VERSION = 1
 State = Literal["running", "finished", "stopped", "interrupted", "failed"]
+_WEIGHTS = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 _WRITING_STATUS = threading.Lock()  # the thread that saves checkpoints writes it too
 
 
@@ -31,6 +32,7 @@ class RunFolder:
         self.health = path / "health.json"
         self.trackers = path / "trackers.json"
         self.stall = path / "stall"
+        self.rollback = self.checkpoints / "rollback.json"  # of a rollback that has not saved yet
 
     def read_status(self) -> dict[str, Any] | None:
         """None where no run has started."""
@@ -56,6 +58,7 @@ class RunFolder:
     def note_saved(self) -> None:
         """So that a purged run is not taken for one that never got as far as a checkpoint."""
         with _WRITING_STATUS, contextlib.suppress(OSError, UserError):
+            self.rollback.unlink(missing_ok=True)
             if (status := self.read_status()) and not status.get("has_saved"):
                 write_json(self.status, status | {"has_saved": True})
 
@@ -63,6 +66,10 @@ class RunFolder:
         """Called when there is no checkpoint to resume, so training would start from nothing."""
         if self.model.exists():
             raise UserError(f"{self.path} already holds a model but no checkpoint: choose another --output-dir")
+        if weights := next((name for name in _WEIGHTS if (self.path / name).exists()), None):
+            raise UserError(
+                f"{self.path} holds a model ({weights}), which a run there would hide: choose another --output-dir"
+            )
         if self._has_saved():
             raise UserError(
                 f"the run in {self.path} has saved checkpoints, but {self.checkpoints} holds none now: "
