@@ -15,6 +15,7 @@ from pretrain.data.sampling.packing import Index, write_index
 from pretrain.data.sampling.samples import TextSamples, special_tokens
 from pretrain.data.tokenize.loading import load_tokenizer
 from pretrain.data.tokenize.tokenizer import Tokenizer
+from pretrain.os_errors import naming
 
 _EXAMPLES = 3
 _EXAMPLE_LENGTH = 64
@@ -53,7 +54,7 @@ def _examples(corpus: Corpus, tokenizer: Tokenizer) -> list[str]:
     documents = np.unique(below(draw(0, np.arange(50)), len(corpus.hashes)))
     starts = corpus.offsets[documents]
     lengths = np.minimum(corpus.offsets[documents + 1] - starts, 100 * _EXAMPLE_LENGTH)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, naming(scratch):
         write_index(Path(scratch), [(starts, lengths)], _EXAMPLE_LENGTH, special_tokens(settings))
         samples = TextSamples(corpus, Index(Path(scratch)), tokenizer, settings)
         numbers = np.unique(np.arange(_EXAMPLES) * len(samples) // _EXAMPLES)

@@ -18,8 +18,7 @@ def first_copies(hash_file: Path, scratch: Path) -> Flags:
             block = ascending[start : start + BLOCK + 1]
             file.write(np.unique(block[1:][block[1:] == block[:-1]]).tobytes())
     hashes, repeated = mapped(hash_file, "<u8"), mapped(scratch / "repeated", "<u8")
-    keep = np.memmap(scratch / "keep", dtype=bool, mode="w+", shape=len(hashes))
-    seen = np.memmap(scratch / "seen", dtype=bool, mode="w+", shape=len(repeated) + 1)
+    keep, seen = _flags(scratch / "keep", len(hashes)), _flags(scratch / "seen", len(repeated) + 1)
     for start in range(0, len(hashes), BLOCK):
         found, places = find(hashes[start : start + BLOCK], repeated)
         distinct, first = np.unique(places[found], return_index=True)
@@ -28,3 +27,11 @@ def first_copies(hash_file: Path, scratch: Path) -> Flags:
         seen[distinct] = True
         keep[start : start + BLOCK] = kept
     return keep
+
+
+def _flags(path: Path, count: int) -> Flags:
+    """All false. They are written out, since on a full disk a store into a sparse file ends the process with SIGBUS."""
+    with path.open("wb") as file:
+        for start in range(0, count, BLOCK):
+            file.write(bytes(min(BLOCK, count - start)))
+    return np.memmap(path, dtype=bool, mode="r+")
