@@ -26,8 +26,8 @@ class LabelledDataSettings(ReadingSettings):
     label_column: str | None = None
     """The column that holds the class, the score, the labels, the tags or the relevance. Default: found by name."""
     verdict_column: str | None = None
-    """The column that says accept, reject or ignore, or `none`. Only accepted rows are used. Default: `answer` or
-    `verdict`, if it holds these words."""
+    """The column that says accept, reject or ignore, or `none`. Rejected and ignored rows are left out.
+    Default: `answer` or `verdict`, if it holds these words."""
     no_header: bool = False
     """The files begin with an example, and columns are given by number, from 1."""
     tag_names: tuple[str, ...] = ()

@@ -63,6 +63,7 @@ def test_a_new_code_in_the_test_file_is_not_taken_for_a_known_one(settings, code
         ([str(18 + 2 * n) for n in range(30)] * 3, "30 different whole numbers, from 18 to 76"),
         (["0420", "420"], "'0420' and '420': pass --task classes"),
         (["CO", "Co"], "'CO' and 'Co': pass --task classes"),
+        (["very bad", "very_bad.", "good"], "'very bad' and 'very_bad.': pass --task classes"),
         (["-1", "0", "1", "2"], "-1 beside 0, 1 and 2"),
         (["3", "12", "3,12"], "--task labels if they are lists"),
         (["['a', 'b']", "['a']"], "pass --task labels"),
@@ -157,3 +158,13 @@ def test_a_column_that_may_change_the_meaning_gets_a_question(settings, text, me
     with pytest.raises(UserError, match=message):
         read_labelled_table(settings(text))
     assert read_labelled_table(settings(text, **flags)).classes == ["x", "y"]
+
+
+def test_a_row_of_totals_is_no_example(settings):
+    for last, targets in (("Total,4.5", [1.5, 3]), ("total,2", [1.5, 3, 2])):
+        assert read_labelled_table(settings(f"text,score\na,1.5\nb,3\n{last}\n")).splits["train"].targets == targets
+
+
+def test_a_header_is_no_example(settings):
+    with pytest.raises(UserError, match="begins with the header 'text', 'label': leave out --no-header"):
+        read_labelled_table(settings(table("abab"), no_header=True))

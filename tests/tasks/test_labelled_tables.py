@@ -65,7 +65,7 @@ def test_rows_without_a_label_or_a_text_are_counted(read, caplog):
 
 
 def test_a_class_with_one_example_is_pointed_out(read, caplog):
-    assert read("text\tlabel\na\t1\nb\t0\nc\t1\nd\t0\nTotal\t2\n").classes == ["0", "1", "2"]
+    assert read("text\tlabel\na\t1\nb\t0\nc\t1\nd\t0\ne\t2\n").classes == ["0", "1", "2"]
     assert "classes with only one example: '2'\n" in caplog.text
 
 

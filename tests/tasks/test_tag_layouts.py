@@ -76,6 +76,11 @@ def test_another_column_of_tags_gets_a_question_with_its_answer(read, text, colu
     assert read(text, label_column=column) == ([WORDS] * 3, [TAGS] * 3)
 
 
+def test_a_table_of_texts_is_not_read_as_words(settings):
+    with pytest.raises(UserError, match="has a text in each row, and not a word"):
+        read_tagged_sentences(settings("text,tags\nIda left,B-PER O\nfor Bergen,O B-LOC\n", task="tags"))
+
+
 def test_unused_columns_are_named(read, caplog):
     caplog.set_level(logging.INFO)
     read(conll(NUMBERS, WORDS, TAGS, INNER), label_column="3")

@@ -57,6 +57,13 @@ def test_verdicts_under_another_name_get_a_question(settings):
         read_labelled_table(settings(REVIEWED, verdict_column="state"))
 
 
+def test_a_status_may_have_its_own_word_for_a_good_row(settings):
+    text = "text,label,state\na,x,done\nb,y,done\nc,y,done\nd,x,skipped\n"
+    with pytest.raises(UserError, match="marks rows as 'skipped'"):
+        read_labelled_table(settings(text))
+    assert len(read_labelled_table(settings(text, verdict_column="state")).splits["train"]) == 3
+
+
 def test_an_unknown_verdict_is_named(settings):
     with pytest.raises(UserError, match="row 4: answer is 'maybe'"):
         read_labelled_table(settings(REVIEWED.replace("Status", "answer") + "d,y,maybe\n"))

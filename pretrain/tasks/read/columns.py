@@ -53,7 +53,13 @@ def rows(path: Path, columns: Sequence[str], settings: TaskSettings) -> Iterator
     if settings.no_header and holds_lists(path):
         raise UserError(f"--no-header is for CSV, TSV and CoNLL files, and {path} names its columns")
     flags = "--text-column or --label-column"
-    yield from read_table(path, columns, settings.encoding, flags, no_header=settings.no_header, with_others=True)
+    table = read_table(path, columns, settings.encoding, flags, no_header=settings.no_header, with_others=True)
+    for row in islice(table, int(settings.no_header)):
+        cells = set(map(column_key, row.values()))
+        if not (cells.isdisjoint(LABELS) or cells.isdisjoint(chain(*TEXTS))):
+            raise UserError(f"{path} begins with the header {quoted(row.values())}: leave out --no-header")
+        yield row
+    yield from table
 
 
 def first_rows(path: Path, settings: TaskSettings) -> list[Row]:

@@ -162,6 +162,11 @@ def _refuse_other_columns(
     path: Path, layout: Layout, rows: list[list[str]], word: int, tag: int, settings: TaskSettings
 ) -> None:
     """Ask, if columns that the user did not choose may not be those of the words and of the main tags."""
+    if sum(" " in row[word] + row[tag] for row in rows) > 0.8 * len(rows):
+        raise UserError(
+            f"{path} has a text in each row, and not a word: --task tags takes a word and its tag on each line, "
+            "or JSON Lines with lists named tokens and tags"
+        )
     if not (settings.label_column or _name(layout, tag).startswith("ner")):
         tagged = {n: cells for n, cells in enumerate(zip(*rows, strict=True)) if _are_tags(cells)}
         entities = [

@@ -47,7 +47,8 @@ def twins(names: dict[Key, str]) -> str | None:
     """Two different labels that may be meant as one, for a message."""
     seen: dict[float | str, str] = {}
     for (value, folded, _), name in names.items():
-        if (other := seen.setdefault(folded if value == math.inf else value, name)) != name:
+        letters = re.sub(r"[\s_]+|\.$", "", unicodedata.normalize("NFKC", folded))
+        if (other := seen.setdefault(letters if value == math.inf else value, name)) != name:
             return f"{other[:40]!r} and {name[:40]!r}"
     return None
 

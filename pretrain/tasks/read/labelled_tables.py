@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,13 @@ from pretrain.errors import UserError
 from pretrain.tasks.read.columns import TEXTS, cell, quoted, text_and_label
 from pretrain.tasks.read.examples import Examples, Splits
 from pretrain.tasks.read.label_names import Key, joined_cell, keys_in, label_key, label_text, learned_labels, twins
-from pretrain.tasks.read.scores import are_scores, read_scores
+from pretrain.tasks.read.scores import are_scores, decimal, read_scores
 from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
 
+_TOTAL = re.compile(r"(grand )?(total|sum):?", re.IGNORECASE)
 _MOST_CLASSES = 100_000
 
 
@@ -57,6 +59,9 @@ def _read(path: Path, columns: tuple[str, ...], label: str, settings: TaskSettin
             labels.append(value)
         else:
             left_out += any((*texts, value))
+    if labels and _is_total(inputs[-1][0], labels):
+        log.info("Total    the last row of %s is the sum of the others, and is left out", path)
+        del inputs[-1], labels[-1]
     if filled and (empty := [name for name in columns if name not in filled]):
         raise UserError(f"{path}: the column {empty[0]!r} is empty: name the one with the text, with --text-column")
     if not labels:
@@ -68,6 +73,13 @@ def _read(path: Path, columns: tuple[str, ...], label: str, settings: TaskSettin
     return Examples([*inputs], labels)
 
 
+def _is_total(text: str, labels: list[str]) -> bool:
+    if not _TOTAL.fullmatch(text):
+        return False
+    *others, last = (decimal(label) or 0.0 for label in labels)
+    return bool(last) and math.isclose(sum(others), last, rel_tol=1e-3)
+
+
 def _classes(path: Path, column: str, labels: list[str], was_asked: bool) -> dict[Key, str]:
     names, counts = learned_labels(path, labels), Counter[Key]()
     for label, count in Counter(labels).items():
@@ -75,7 +87,7 @@ def _classes(path: Path, column: str, labels: list[str], was_asked: bool) -> dic
     if len(names) > _MOST_CLASSES:
         raise UserError(f"{path} has {len(names):,} different values of {column}, too many: see --label-column")
     if not was_asked and (doubt := _doubt(names, counts)):
-        raise UserError(f"{path}: {column} {doubt}")
+        raise UserError(f"{path}: the column {column!r} {doubt}")
     if lone := [names[key] for key, count in counts.items() if count == 1]:
         log.warning("%s: classes with only one example: %s", path, quoted(lone))
     return names

@@ -17,18 +17,18 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 def are_scores(path: Path, column: str, labels: Sequence[str], of_pairs: bool) -> bool:
     """For a file that comes with no --task. Numbers that could be either get a question."""
     # A stray word must be refused as a bad score, and not give hundreds of classes.
-    numbers = [label for label in labels if _value(label) is not None]
+    numbers = [label for label in labels if decimal(label) is not None]
     if len(numbers) <= len(labels) / 2:
         return False
-    values = {label: _value(label) or 0.0 for label in dict.fromkeys(numbers)}
+    values = {label: decimal(label) or 0.0 for label in dict.fromkeys(numbers)}
     fraction = next((label for label, value in values.items() if not value.is_integer()), None)
     if column == "score" or (fraction and _SCORE_NAME.search(column)):
         return True
 
     def question(cause: str, other: str = "") -> UserError:
         return UserError(
-            f"{path}: {column} {cause}: pass --task score if these are quantities, or --task classes if they are "
-            f"names, such as codes{other}"
+            f"{path}: the column {column!r} {cause}: pass --task score if these are quantities, "
+            f"or --task classes if they are names, such as codes{other}"
         )
 
     if comma := next((label for label in values if "," in label), None):
@@ -56,7 +56,7 @@ def read_scores(path: Path, labels: Sequence[str], was_asked: bool) -> list[floa
     """A file has decimal points or decimal commas."""
     scores = []
     for label in labels:
-        if (value := _value(label)) is None or not math.isfinite(value):
+        if (value := decimal(label)) is None or not math.isfinite(value):
             advice = "" if was_asked else "; for classes, pass --task classes"
             raise UserError(f"{path}: the score {label[:40]!r} is not a number like 3.5{advice}")
         scores.append(value)
@@ -69,5 +69,6 @@ def read_scores(path: Path, labels: Sequence[str], was_asked: bool) -> list[floa
     return scores
 
 
-def _value(label: str) -> float | None:
+def decimal(label: str) -> float | None:
+    """With a decimal point or comma."""
     return number(label.replace(",", "."))

@@ -1,8 +1,8 @@
 """The part of a labelled table that a task uses. Rejected rows are left out, and unused columns are named."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 _VERDICT_COLUMNS = ("answer", "verdict")  # Prodigy saves the first
 _ACCEPTED = {"accept", "accepted", "approve", "approved"}
 _UNDECIDED = {"ignore", "ignored", "skip", "skipped"}
-_VERDICTS = {*_ACCEPTED, *_UNDECIDED, "reject", "rejected", "discard", "discarded"}
+_NOT_ACCEPTED = {*_UNDECIDED, "reject", "rejected", "discard", "discarded"}
+_VERDICTS = _ACCEPTED | _NOT_ACCEPTED
 
 
 def used_rows(path: Path, used: Sequence[str], settings: TaskSettings) -> dict[int, Row]:
@@ -32,18 +33,9 @@ def used_rows(path: Path, used: Sequence[str], settings: TaskSettings) -> dict[i
 
     column = _verdict_column(path, cells, used, settings)
     name_unused(path, [name for name in cells if name not in (*used, column)])
-    if column:
-        # Where the verdict is itself the label, a rejection is one of its classes.
-        wanted = _VERDICTS - _UNDECIDED if column in used else _ACCEPTED
-        for number, word in cells[column].items():
-            if word not in _VERDICTS:
-                raise UserError(
-                    f"{path}, row {number}: {column} is {word!r}, and not accept, reject or ignore: "
-                    "correct it or, to use every row, pass --verdict-column none"
-                )
-        if dropped := {number for number, word in cells[column].items() if word not in wanted}:
-            log.info("Rejected %d of the %d rows of %s are left out, as %r says", len(dropped), len(kept), path, column)
-            return {number: row for number, row in kept.items() if number not in dropped}
+    if column and (dropped := _dropped(path, column, cells[column], is_label=column in used)):
+        log.info("Rejected %d of the %d rows of %s are left out, as %r says", len(dropped), len(kept), path, column)
+        return {number: row for number, row in kept.items() if number not in dropped}
     return kept
 
 
@@ -59,8 +51,16 @@ def _word(value: Any) -> str:
     return "" if value is None or value != value else str(value).strip()[:20].casefold()
 
 
-def _holds_verdicts(words: Collection[str]) -> bool:
-    return sum(word in _VERDICTS for word in words) > len(words) / 2
+def _dropped(path: Path, column: str, words: dict[int, str], is_label: bool) -> set[int]:
+    """Where the verdict is itself the label, a rejection is one of its classes."""
+    if not _ACCEPTED.isdisjoint(words.values()):  # then another word, such as pending, is neither yes nor no
+        for number, word in words.items():
+            if word not in _VERDICTS:
+                raise UserError(
+                    f"{path}, row {number}: {column} is {word!r}, and not accept, reject or ignore: "
+                    "correct it or, to use every row, pass --verdict-column none"
+                )
+    return {number for number, word in words.items() if word in (_UNDECIDED if is_label else _NOT_ACCEPTED)}
 
 
 def _verdict_column(
@@ -73,13 +73,15 @@ def _verdict_column(
         return given
     if given and path == next(iter(settings.files.values())):  # a test file may have been cleaned already
         raise UserError(f"--verdict-column {settings.verdict_column}: {path} has no verdicts in such a column")
-    found = [name for name, words in cells.items() if _holds_verdicts(words.values())]
-    if usual := next((name for name in found if name in _VERDICT_COLUMNS), None):
-        return usual if usual not in used or set(cells[usual].values()) <= _VERDICTS else None
-    for name in found:
-        if odd := next((word for word in cells[name].values() if word in _VERDICTS - _ACCEPTED), None):
-            raise UserError(
-                f"{path}: the column {name!r} marks rows as {odd!r}: to leave those out, pass --verdict-column "
-                f"{name!r}; to use every row, pass --verdict-column none"
-            )
+    doubt = None
+    for name, words in cells.items():
+        counts = Counter(words.values())
+        share = sum(counts[word] for word in _VERDICTS) / len(words)
+        if name in _VERDICT_COLUMNS and (share == 1 if name in used else share > 0.5):
+            return name
+        is_status = name not in used and (share > 0.5 or len(counts) <= min(5, len(words) / 2))
+        if is_status and (odd := _NOT_ACCEPTED.intersection(counts)):
+            doubt = doubt or f"{name!r} marks rows as {min(odd)!r}: to leave those out, pass --verdict-column {name!r}"
+    if doubt:
+        raise UserError(f"{path}: the column {doubt}; to use every row, pass --verdict-column none")
     return None
