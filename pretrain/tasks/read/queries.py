@@ -1,6 +1,7 @@
-"""Queries and the passages that answer them, from tables of pairs or triplets, or from SQuAD's JSON."""
+"""Queries and the passages that answer them, from tables of pairs or triplets, SQuAD's JSON or a BEIR folder."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,16 +9,26 @@ from typing import Any, NamedTuple
 from pretrain.data import column_key
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
+from pretrain.tasks.read.beir import Collections, Judged, is_beir, titled_text
 from pretrain.tasks.read.examples import Examples, Splits
-from pretrain.tasks.read.labelled_tables import label_key
+from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
 
 _QUERIES = ("query", "question", "anchor")
-_PASSAGES = ("passage", "positive", "pos", "context", "document", "paragraph", "answer")
-_NEGATIVES = ("negative", "negatives", "neg")  # also negative_1, negative_2 and so on
-_GRADES = ("relevance", "relevant", "label", "labels")
+_PASSAGES = (
+    *("passage", "positive", "pos", "positives", "positive_passage", "positive_passages", "positive_ctxs", "pos_text"),
+    *("positive_text", "positive_document", "pos_doc", "context", "document", "paragraph", "answer"),
+)
+# Such as neg, negative_2, hard_negatives or negative_ctxs, but not negative_ids or neg_score.
+_NEGATIVE = re.compile(
+    r"(?!.*(id|idx|index|indices|score|rank|label|count)s?[\W_\d]*$)"
+    r"(.*[\W_])?((hard)?neg(ative)?s?|irrelevant|non.?relevant|distractors?)([\W_\d].*|passages?|texts?|docs?)?"
+)
+_GRADES = ("relevance", "relevant", "is_relevant", "relevance_score", "rel", "grade", "label", "labels", "score")
+_ID_NAME = re.compile(r"(.*[\W_]|q|p|doc)?ids?")
+_ID = re.compile(r"[A-Za-z_-]*\d[\w.#-]*", re.ASCII)
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 Judgement = tuple[str, str, float]  # a query, a passage and its relevance. Either text may be empty
@@ -37,6 +48,8 @@ class _Columns(NamedTuple):
 
 def has_queries(path: Path, settings: TaskSettings) -> bool:
     """Whether a file is one of queries and passages, and has nothing that could be a class."""
+    if is_beir(path, settings):
+        return True
     if settings.label_column or settings.text_column:
         return False
     head = columns.first_rows(path, settings)
@@ -47,13 +60,21 @@ def has_queries(path: Path, settings: TaskSettings) -> bool:
 
 def read_queries(settings: TaskSettings) -> tuple[Splits, str]:
     """An example's target is a list of passages' numbers with their relevance. Also says how the first file is read."""
-    splits, layouts = {}, []
+    splits, layouts, collections = {}, [], Collections(settings)
     for name, path in settings.files.items():
-        head = columns.first_rows(path, settings)
-        names = None if _is_squad(head) else _columns(path, head, settings)
-        splits[name] = _examples(path, _from_table(path, names, settings) if names else _from_squad(path, settings))
-        layouts.append(str(names or "question -> context"))
+        if path.is_dir() or is_beir(path, settings):
+            splits[name], layout = _examples(*collections.read(path, name)), "a BEIR collection"
+        elif _is_squad(head := columns.first_rows(path, settings)):
+            splits[name], layout = _numbered(path, _from_squad(path, settings)), "question -> context"
+        else:
+            names = _columns(path, head, settings)
+            splits[name], layout = _numbered(path, _from_table(path, names, settings)), str(names)
+        layouts.append(layout)
     return splits, layouts[0]
+
+
+def is_squad(path: Path, settings: TaskSettings) -> bool:
+    return not path.is_dir() and _is_squad(columns.first_rows(path, settings))
 
 
 def _columns(path: Path, head: Sequence[columns.Row], settings: TaskSettings) -> _Columns:
@@ -61,7 +82,13 @@ def _columns(path: Path, head: Sequence[columns.Row], settings: TaskSettings) ->
     grade = column_key(settings.label_column or "") or next(
         (n for n in _GRADES if n in present and n not in texts), None
     )
-    negatives = [name for name in present if name.rstrip("_0123456789") in _NEGATIVES and name not in texts]
+    negatives = [n for n in present if _NEGATIVE.fullmatch(n) and n not in (*texts, grade) and not _holds_ids(head, n)]
+    if settings.no_header and len(present) == 3 and texts == ["1", "2"] and not grade:  # as MS MARCO's triples are
+        grades = {_as_grade(cell) for cell in _cells(head, "3")}
+        if 0 in grades and grades <= {*range(6)}:
+            grade = "3"
+        elif None in grades and not _holds_ids(head, "3"):
+            negatives = ["3"]
     if not texts:
         free = [name for name in present if name not in (*columns.IDS, grade, *negatives)]
         query, passage = (next((name for name in names if name in free), "") for names in (_QUERIES, _PASSAGES))
@@ -76,28 +103,59 @@ def _columns(path: Path, head: Sequence[columns.Row], settings: TaskSettings) ->
         raise columns.unclear(
             path, present, "name those of the query and its passage, with --text-column QUERY PASSAGE"
         )
+    if ids := next((n for n in texts if _ID_NAME.fullmatch(n) or (n == texts[1] and _holds_ids(head, n))), None):
+        raise UserError(
+            f"{path}: the column {ids!r} holds ids, and not texts: give a table of the texts themselves, "
+            "or a BEIR folder, which has corpus.jsonl, queries.jsonl and qrels/"
+        )
+    if grade == "score" and not settings.label_column and any((_as_grade(c) or 0) % 1 for c in _cells(head, grade)):
+        raise UserError(
+            f"{path}: score holds fractions, which may be a model's similarities and not grades: if every passage "
+            "above 0 is relevant, pass --label-column score; or else give a column of grades, with 0 for irrelevant"
+        )
     return _Columns(texts[0], texts[1], grade, negatives)
+
+
+def _holds_ids(head: Sequence[columns.Row], name: str) -> bool:
+    """A column that is named as text may hold codes, but not bare numbers. The first cell may be a header."""
+    is_text = name in _PASSAGES or _NEGATIVE.fullmatch(name)
+    return bool(cells := _cells(head, name)[1:]) and all(map(str.isdigit if is_text else _ID.fullmatch, cells))
+
+
+def _cells(head: Sequence[columns.Row], name: str) -> list[str]:
+    """Those that are filled, with lists taken apart."""
+    values = (each for row in head for each in _listed(row.get(name)) if each is not None and each == each)
+    return [text for each in values if (text := str(each).strip())]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value or [""] if isinstance(value, list) else [value]
 
 
 def _from_table(path: Path, names: _Columns, settings: TaskSettings) -> Iterator[Judgement]:
     wanted = [names.query, names.passage, *filter(None, [names.grade]), *names.negatives]
-    for row in columns.rows(path, wanted, settings):
+    for place, row in used_rows(path, wanted, settings).items():
         query = columns.cell(path, names.query, row[names.query])
         for name in (names.passage, *names.negatives):
-            for value in row[name] or [""] if isinstance(row[name], list) else [row[name]]:
-                passage, grade = columns.cell(path, name, value), float(name == names.passage)
+            for value in _listed(row[name]):
+                is_titled = isinstance(value, dict) and "text" in value  # as DPR and Tevatron save a passage
+                passage = titled_text(path, value) if is_titled else columns.cell(path, name, value)
+                grade = float(name == names.passage)
                 if grade and names.grade and query and passage:
-                    grade = _grade(path, names.grade, row[names.grade])
+                    grade = _grade(path, place, names.grade, row[names.grade])
                 yield query, passage, grade
 
 
-def _grade(path: Path, column: str, value: Any) -> float:
-    text = columns.cell(path, column, value)
-    if (grade := _WORDS.get(text.casefold())) is not None:
-        return grade
-    if not 0 <= label_key(text)[0] < 1e30:
-        raise UserError(f"{path}: {column} holds {text[:40]!r}, but a passage's relevance is 0 or a number above it")
-    return float(text)
+def _as_grade(text: str) -> float | None:
+    return _WORDS.get(text.casefold(), columns.number(text))
+
+
+def _grade(path: Path, place: int, column: str, value: Any) -> float:
+    if (grade := _as_grade(text := columns.cell(path, column, value))) is None or not 0 <= grade < 1e30:
+        raise UserError(
+            f"{path}, row {place}: {column} holds {text[:40]!r}, but a passage's relevance is 0 or a number above it"
+        )
+    return grade
 
 
 def _is_squad(head: Sequence[columns.Row]) -> bool:
@@ -125,21 +183,25 @@ def _from_squad(path: Path, settings: TaskSettings) -> Iterator[Judgement]:
         ) from None
 
 
-def _examples(path: Path, judgements: Iterator[Judgement]) -> Examples:
+def _numbered(path: Path, judgements: Iterator[Judgement]) -> Examples:
     """One for each different query. All passages of the file are candidates, also those that no query asks for."""
     passages: dict[str, int] = {}
-    judged: dict[str, dict[int, float]] = {}
+    judged: dict[str, Judged] = {}
     for query, passage, grade in judgements:
         own = judged.setdefault(query, {}) if query else {}
         if passage:
             number = passages.setdefault(passage, len(passages))
             own[number] = max(grade, own.get(number, 0.0))
-    kept = {query: sorted(own.items()) for query, own in judged.items() if any(own.values())}
+    return _examples(path, list(judged.items()), list(passages))
+
+
+def _examples(path: Path, judged: list[tuple[str, Judged]], passages: list[str]) -> Examples:
+    kept = [(query, sorted(own.items())) for query, own in judged if any(own.values())]
     if not kept:
         raise UserError(f"{path} has no query with a relevant passage")
     if len(passages) < 2:
         raise UserError(f"{path} has only one passage, so there is nothing to choose from: see --text-column")
     if left_out := len(judged) - len(kept):
         log.warning("%s: left out %d of %d queries, which have no relevant passage", path, left_out, len(judged))
-    groups = [next(number for number, grade in own if grade) for own in kept.values()]
-    return Examples([[query] for query in kept], list(kept.values()), groups, list(passages))
+    groups = [next(number for number, grade in own if grade) for _, own in kept]
+    return Examples([[query] for query, _ in kept], [own for _, own in kept], groups, passages)
