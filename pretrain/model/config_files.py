@@ -1,6 +1,7 @@
 """The small JSON files of a model, from a folder or from the hub."""
 
 import json
+import logging
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +12,12 @@ from safetensors import SafetensorError
 
 from pretrain.errors import UserError, first_line
 
+log = logging.getLogger(__name__)
+
 _CONFIGS = ("config.json", "bert_config.json")  # the second is the name in Google's releases
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _LARGEST = 16 << 20
+_PATIENCE = 3  # seconds, for the hub's answer about a model that is here already
 
 
 def config_in(folder: Path) -> Path | None:
@@ -56,12 +60,50 @@ def read_stock_values(source: str) -> dict[str, Any]:
 
 def is_cached(source: str) -> bool:
     """A hub model that is here is used as it is, so a node behind a firewall never waits for the hub."""
-    from huggingface_hub import try_to_load_from_cache
-
     if Path(source).is_dir():
         return True
-    config, *weights = (isinstance(try_to_load_from_cache(source, n), str) for n in (_CONFIGS[0], *_WEIGHT_FILES))
-    return config and any(weights)
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(config := try_to_load_from_cache(source, _CONFIGS[0]), str):
+        return False
+    folder = Path(config).parent
+    return any((folder / name).is_file() or _has_all_shards(folder / f"{name}.index.json") for name in _WEIGHT_FILES)
+
+
+def _has_all_shards(index: Path) -> bool:
+    shards = read_config_file(index).get("weight_map") if index.is_file() else None
+    return isinstance(shards, dict) and all((index.parent / name).is_file() for name in set(map(str, shards.values())))
+
+
+def hub_file(source: str, name: str) -> Path | None:
+    """A file that a hub model may lack. The hub's cache also remembers that one does not exist.
+
+    `transformers` caches a sentence model without its pooling, so a cached model may have files that are not here.
+    The hub gets one brief request for those, since `hf_hub_download` would retry for as long as it is told to wait.
+    """
+    import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+
+    if (known := hub.try_to_load_from_cache(source, name)) is not None:
+        return Path(known) if isinstance(known, str) else None
+    if is_cached(source):
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(source, name), timeout=_PATIENCE)
+        except EntryNotFoundError:
+            pass  # the download records that
+        except Exception as error:  # the hub's errors share no base class with those of its HTTP library
+            if not (isinstance(error, HfHubHTTPError) and error.response.status_code == 404):
+                log.warning("the hub cannot be reached, so %s is taken to have no %s", source, name)
+            return None
+    try:
+        return Path(hub.hf_hub_download(source, name))
+    except LocalEntryNotFoundError as error:
+        # A mirror may answer with a plain 404, which the library takes for a hub that is down.
+        if not (isinstance(cause := error.__cause__, HfHubHTTPError) and cause.response.status_code == 404):
+            raise
+    except EntryNotFoundError:
+        pass
+    return None
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pretrain.model import Encoder, Inputs, Ops
 from pretrain.model.encoder import WORD_HEAD
+from pretrain.tasks.pooling import Pooling
 
 _DROPOUTS = ("classifier_dropout", "hidden_dropout_prob", "dropout")  # the first that a config has is its head's
 _TAG_THROUGH_THE_WORD_HEAD = ("modernbert",)  # their stock taggers keep its transform
@@ -58,17 +59,21 @@ class Tagger(_OnEncoder):
 
 
 class Embedder(_OnEncoder):
-    """A text's vector, of length 1: the mean of its tokens' or, with `pooling` "cls", its first token's."""
+    """A text's vector: the mean of its tokens' or, with the mode "cls", its first token's."""
 
-    def __init__(self, encoder: Encoder, pooling: str) -> None:
+    def __init__(self, encoder: Encoder, pooling: Pooling) -> None:
         super().__init__(encoder, None)
-        self.width, self._pooling = encoder.config.hidden_size, pooling
+        self.width, self.pooling = min(filter(None, [pooling.width, encoder.config.hidden_size])), pooling
         # The pooler is saved as it came, since AutoModel would warn of its absence.
         self._unused = {name for name in self._unused if ".pooler." not in name}
 
     def forward(self, inputs: Inputs, ops: Ops) -> Tensor:
-        """[sequences, width]"""
-        if self._pooling == "cls":
-            return F.normalize(self.encoder(inputs, ops).index_select(0, inputs.first_rows).float())
-        hidden = self.encoder(dataclasses.replace(inputs, read=None), ops).float()
-        return F.normalize(torch.segment_reduce(hidden, "mean", offsets=inputs.all_layout.offsets[0], unsafe=True))
+        """[sequences, width], for `Pooling.similarities`. As in the stock library, they are normalized and then cut."""
+        if self.pooling.mode == "cls":
+            vectors = self.encoder(inputs, ops).index_select(0, inputs.first_rows).float()
+        else:
+            hidden = self.encoder(dataclasses.replace(inputs, read=None), ops).float()
+            vectors = torch.segment_reduce(hidden, "mean", offsets=inputs.all_layout.offsets[0], unsafe=True)
+        if self.pooling.similarity == "cosine":
+            return F.normalize(vectors[:, : self.width])
+        return (F.normalize(vectors) if self.pooling.normalizes else vectors)[:, : self.width]

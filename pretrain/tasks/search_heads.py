@@ -1,29 +1,63 @@
 """What search puts around the encoder."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
-from pretrain.model.io.huggingface import write_folder
+from pretrain.model.classifier import Classifier
+from pretrain.model.io.huggingface import save_stock, write_folder
+from pretrain.model.io.sentence_transformers import with_length
 from pretrain.tasks.encoding import EncodedTexts
 from pretrain.tasks.heads import Head
 from pretrain.tasks.networks import Embedder
 from pretrain.tasks.pooling import write_pooling
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.start import Start
+from pretrain.ticker import Ticker
 
 
-class VectorHead(Head):
+class SearchHead(Head):
+    """A cross-encoder keeps its own head. Any other model pools its outputs into a vector."""
+
     embeds_texts = True
 
-    def new_model(self, start: Start, seed: int) -> Embedder:
-        return Embedder(start.encoder(seed), start.pooling.mode)
+    def encode_both(self, queries: Sequence[str], passages: Sequence[str], start: Start) -> EncodedTexts:
+        """The queries and then the passages, each with the prompt and the length of its kind."""
+        own = start.pooling
+        first = self.encode([[own.query_prompt + text] for text in queries], start.with_length(own.query_length))
+        last = self.encode([[own.passage_prompt + text] for text in passages], start.with_length(own.passage_length))
+        return replace(
+            first,
+            ids=np.concatenate([first.ids, last.ids]),
+            types=np.concatenate([first.types, last.types]),
+            offsets=np.concatenate([first.offsets, first.offsets[-1] + last.offsets[1:]]),
+            outputs=first.outputs + last.outputs,
+            truncated=first.truncated + last.truncated,
+        )
+
+    def new_model(self, start: Start, seed: int) -> Embedder | Classifier:
+        return start.cross_encoder or Embedder(start.encoder(seed), start.pooling)
 
     def predict(self, run: Runner, texts: EncodedTexts) -> Tensor:
-        """[texts, width]: vectors of length 1."""
+        """[texts, width]: an embedder's vectors."""
         assert isinstance(run.model, Embedder)
-        return run.outputs(texts, run.model.width, lambda each: each)
+        ticker = Ticker("micro-batch", len(run.split(texts, np.arange(0, len(texts), run.group.size))))
 
-    def _write_model(self, model: Embedder, start: Start, folder: Path) -> None:
-        write_folder(folder, start.config, model.stock_weights(), architectures=[start.config.stock_class("Model")])
-        write_pooling(folder, start.pooling, model.width, start.max_length)
+        def counted(vectors: Tensor) -> Tensor:
+            ticker.tick()
+            return vectors
+
+        return run.outputs(texts, run.model.width, counted)
+
+    def _write_model(self, model: Embedder | Classifier, start: Start, folder: Path) -> None:
+        config = start.config
+        if isinstance(model, Embedder):
+            write_folder(folder, config, model.stock_weights(), architectures=[config.stock_class("Model")])
+            write_pooling(folder, start.pooling, config.hidden_size, start.max_length, config.sentence_files)
+            return
+        if files := model.config.sentence_files:
+            model.config = model.config.model_copy(update={"sentence_files": with_length(files, start.max_length)})
+        save_stock(model, folder)

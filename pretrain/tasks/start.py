@@ -1,19 +1,27 @@
 """The pretrained model that fine-tunes start from. It is read once, since a live run may delete its checkpoint."""
 
+import copy
+import logging
 from dataclasses import asdict
 from functools import cached_property
 
 import torch
 import xxhash
 
+from pretrain.errors import UserError
 from pretrain.model import Encoder, build_model
+from pretrain.model.classifier import Classifier
+from pretrain.model.families.table import new_classifier
 from pretrain.model.init.weight_init import init_as_published
 from pretrain.model.io import pretrained
-from pretrain.model.io.huggingface import load_stock
+from pretrain.model.io.huggingface import count_labels, load_classifier, load_stock
+from pretrain.model.io.sentence_transformers import read_sentence_files
 from pretrain.model.size import require_room
 from pretrain.parallel import Group
 from pretrain.tasks.pooling import Pooling, read_pooling
 from pretrain.tasks.settings import TaskSettings
+
+log = logging.getLogger(__name__)
 
 
 class Start:
@@ -24,14 +32,28 @@ class Start:
         self.config = config = pretrained.open_config(location, group).with_dropout(settings.dropout)
         trains_on_cpu = settings.epochs and (settings.device == "cpu" or not torch.cuda.is_available())
         require_room(config, group, copies=4 if trains_on_cpu else 1, more_on_root=1)  # with gradients and two moments
-        self.pooling = Pooling()
-        if embeds_texts and group.on_root(lambda: bool(config.sentence_files)):
-            self.pooling = Pooling(**group.on_root(lambda: asdict(read_pooling(location))))
+        is_cross_encoder = embeds_texts and group.on_root(
+            lambda: not config.sentence_files and _is_cross_encoder(location, settings)
+        )
+
+        def pooling() -> Pooling:
+            files = read_sentence_files(location, cross_encoder=True) if is_cross_encoder else config.sentence_files
+            return read_pooling(files, location).within(settings.max_seq_length or config.max_length)
+
+        self.pooling = Pooling(**group.on_root(lambda: asdict(pooling()))) if embeds_texts else Pooling()
         usual = min(self.pooling.max_length or 512, config.max_length)
         self.max_length = pretrained.check_length(config, settings.max_seq_length or usual)
         _, self.tokenizer = pretrained.open_tokenizer(config, location, settings, group)
-        model = build_model(config)
-        self.missing = group.on_root(lambda: load_stock(model, location))  # weights of heads, by name
+        self.cross_encoder: Classifier | None = None  # which is scored as it is, and never trained
+        self.missing: list[str] = []  # weights of heads, by name
+        model: Encoder | Classifier
+        if is_cross_encoder:
+            model = self.cross_encoder = group.build(
+                lambda: new_classifier(build_model(config), [""]) if group.rank else load_classifier(config, location)
+            )
+        else:
+            model = encoder = build_model(config)
+            self.missing = group.on_root(lambda: load_stock(encoder, location))
         weights = {} if group.rank else model.state_dict()
         self._weights = {name: tensor for name, tensor in weights.items() if name not in self.missing}
 
@@ -42,6 +64,12 @@ class Start:
             init_as_published(model, seed)
         model.load_state_dict(self._weights, strict=False)
         return model
+
+    def with_length(self, length: int | None) -> "Start":
+        """The same, for texts that are cut at a length of their own."""
+        start = copy.copy(self)
+        start.max_length = length or self.max_length
+        return start
 
     @cached_property
     def fingerprint(self) -> str:
@@ -55,3 +83,21 @@ class Start:
             content.update(name.encode())
             content.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
         return content.hexdigest()
+
+
+def _is_cross_encoder(location: str, settings: TaskSettings) -> bool:
+    """Whether a model without pooling gives one score to a pair of texts. Such a model has no useful vectors."""
+    labels = count_labels(location)
+    if labels == 1 and settings.epochs:
+        raise UserError(
+            f"{location} is a cross-encoder, which scores a query and a passage together, and --task search trains "
+            "models that embed each text alone: score it with --epochs 0, or start from an encoder or an embedder"
+        )
+    if labels > 1 and not settings.epochs:
+        raise UserError(
+            f"{location} is a classifier with {labels} labels, so it gives neither a text's vector nor one score for a "
+            "query and a passage: to make an embedder of its encoder, give --train and leave out --epochs 0"
+        )
+    if labels > 1:
+        log.info("The classifier of %s is dropped, and its encoder is trained to embed texts", location)
+    return labels == 1

@@ -57,11 +57,12 @@ def save_tokenizer(tokenizer: Tokenizer, config: ModelConfig, folder: Path, max_
 
 
 def save_stock(model: Encoder | Classifier, folder: Path) -> None:
-    """An encoder that came from a sentence-transformers folder is saved as one."""
+    """An encoder or a cross-encoder that came from a sentence-transformers folder is saved as one."""
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    if isinstance(model, Encoder) or sentence_transformers.is_cross_encoder(model.config.sentence_files):
+        sentence_transformers.write_sentence_files(folder, model.config.sentence_files)
     if isinstance(model, Encoder):
         _write_encoder(folder, model.config, weights)
-        sentence_transformers.write_sentence_files(folder, model.config.sentence_files)
         return
     write_folder(
         folder,
@@ -182,8 +183,16 @@ def is_classifier(source: str) -> bool:
     return any(str(name).endswith(_CLASSIFIER) for name in read_stock_values(source).get("architectures") or ())
 
 
+def count_labels(source: str) -> int:
+    """Of a classifier, and 0 for any other model."""
+    values = read_stock_values(source)
+    return int(values.get("num_labels") or len(values.get("id2label") or ()) or 2) if is_classifier(source) else 0
+
+
 def load_classifier(config: ModelConfig, source: str) -> Classifier:
     stock, absent, _ = open_stock(config.stock_class(_CLASSIFIER), source)
+    files = sentence_transformers.read_sentence_files(source, cross_encoder=True)
+    config = config.model_copy(update={"sentence_files": files})
     model = new_classifier(build_model(config), [label for _, label in sorted(stock.config.id2label.items())])
     model.problem_type = stock.config.problem_type or model.problem_type
     tensors = {name: tensor for name, tensor in stock.state_dict().items() if name not in absent}

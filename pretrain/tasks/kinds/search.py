@@ -1,5 +1,6 @@
-"""The passages that answer a query, by the cosine between their vectors and its own."""
+"""The passages that answer a query, by the similarity of their vectors to its own, or by a cross-encoder's score."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,18 +14,21 @@ from torch import Tensor
 from pretrain.data.arrays import Ints, Keys, below, draw, find, offsets_of
 from pretrain.errors import UserError
 from pretrain.tasks.kinds.joint_loss import joint_micro_batches
+from pretrain.tasks.kinds.reranking import Candidates, find_candidates, rerank
 from pretrain.tasks.metrics import Statistics, mean_of_column
+from pretrain.tasks.pooling import Pooling
 from pretrain.tasks.read.examples import Examples
 from pretrain.tasks.read.queries import read_queries
 from pretrain.tasks.runner import Runner
-from pretrain.tasks.search_heads import VectorHead
+from pretrain.tasks.search_heads import SearchHead
 from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import MicroBatch, Task, Tokenized
 
-_SCALE = 20.0  # from cosines to logits, as in sentence-transformers
+log = logging.getLogger(__name__)
+
 _DEPTH = 100  # of the ranking that is kept
-_COSINES_AT_ONCE = 1 << 24
+_SIMILARITIES_AT_ONCE = 1 << 24
 _METRICS = ("ndcg_at_10", "mrr_at_10", "recall_at_1", "recall_at_10", "recall_at_100")
 
 
@@ -32,6 +36,7 @@ _METRICS = ("ndcg_at_10", "mrr_at_10", "recall_at_1", "recall_at_10", "recall_at
 class _Texts(Tokenized):
     """`texts` are the queries and then the passages. `targets` is [rows, 2]: a query and a relevant passage."""
 
+    pooling: Pooling
     queries: int
     relevant: Keys  # the `_pair_keys` of `targets`, ascending
     negatives: Ints  # passages that the file calls irrelevant, query by query
@@ -40,7 +45,7 @@ class _Texts(Tokenized):
 
 class Search(Task):
     name = "search"
-    head = VectorHead()
+    head: SearchHead = SearchHead()
     metrics = reported = tuple(mean_of_column(name, column) for column, name in enumerate(_METRICS))
 
     def __init__(self, settings: TaskSettings) -> None:
@@ -51,10 +56,21 @@ class Search(Task):
         if settings.epochs and settings.global_batch_size < 2:
             raise UserError("--task search learns from the other passages of a batch: raise --global-batch-size")
 
-    def tokenize(self, examples: Examples, start: Start) -> _Texts:
-        queries = [start.pooling.query_prompt + query for (query,) in examples.inputs]
-        passages = [start.pooling.passage_prompt + passage for passage in examples.passages]
-        texts = self.head.encode([[text] for text in queries + passages], start)
+    def describe_model(self, start: Start) -> dict[str, Any]:
+        if not start.cross_encoder:
+            return {"ranked_by": start.pooling.similarity}
+        is_large = len(self.splits["test"].passages) > _DEPTH
+        return {"ranked_by": "cross-encoder" + f" on the best {_DEPTH} by BM25" * is_large}
+
+    def tokenize(self, examples: Examples, start: Start) -> Tokenized:
+        queries, pooling = [query for (query,) in examples.inputs], start.pooling
+        if examples is self.splits["test"]:
+            prompts = f", after the prompts {pooling.query_prompt!r} and {pooling.passage_prompt!r}"
+            has_prompts = bool(pooling.query_prompt or pooling.passage_prompt)
+            log.info("Ranking  by %s%s", self.describe_model(start)["ranked_by"], prompts * has_prompts)
+        if start.cross_encoder:
+            return find_candidates(self.head, start, queries, examples.passages, _DEPTH)
+        texts = self.head.encode_both(queries, examples.passages, start)
         judged = np.array(
             [
                 (row, len(queries) + number, grade > 0)
@@ -64,7 +80,8 @@ class Search(Task):
         )
         pairs, negatives = judged[judged[:, 2] == 1, :2], judged[judged[:, 2] == 0, :2]
         offsets = offsets_of(np.bincount(negatives[:, 0], minlength=len(queries)))
-        return _Texts(texts, pairs, len(pairs), len(queries), np.sort(_pair_keys(*pairs.T)), negatives[:, 1], offsets)
+        relevant = np.sort(_pair_keys(*pairs.T))
+        return _Texts(texts, pairs, len(pairs), pooling, len(queries), relevant, negatives[:, 1], offsets)
 
     def micro_batches(self, run: Runner, data: Tokenized, rows: Ints, key: int) -> list[MicroBatch]:
         """Each query chooses among the passages of the whole step, with one of each query's negatives if it has any.
@@ -81,24 +98,26 @@ class Search(Task):
         also_right[np.arange(len(rows)), right] = False
 
         def loss(vectors: Tensor) -> Tensor:
-            logits = _SCALE * vectors[: len(rows)] @ vectors[len(rows) :].T
+            logits = data.pooling.scale * data.pooling.similarities(vectors[: len(rows)], vectors[len(rows) :])
             return F.cross_entropy(logits.masked_fill(run.tensor(also_right), -torch.inf), run.tensor(right))
 
         return joint_micro_batches(run, data.texts, np.concatenate([queries, passages]), loss, key)
 
     def predict(self, run: Runner, data: Tokenized) -> Tensor:
-        """[queries, 2, depth]: the numbers of the nearest passages, and their cosines."""
+        """[queries, 2, depth]: the numbers of the best passages, and their scores."""
+        if isinstance(data, Candidates):
+            return rerank(run, data)
         assert isinstance(data, _Texts)
         vectors = self.head.predict(run, data.texts)
         passages = vectors[data.queries :]
         depth = min(_DEPTH, len(passages))
 
         def nearest(rows: Ints) -> tuple[Ints, Tensor]:
-            cosines, numbers = (vectors[run.tensor(rows)] @ passages.T).topk(depth)
-            return rows, torch.cat([numbers.float(), cosines], 1)
+            scores, numbers = data.pooling.similarities(vectors[run.tensor(rows)], passages).topk(depth)
+            return rows, torch.cat([numbers.float(), scores], 1)
 
         own = np.arange(run.group.rank, data.queries, run.group.size)
-        parts = np.array_split(own, 1 + len(own) * len(passages) // _COSINES_AT_ONCE)
+        parts = np.array_split(own, 1 + len(own) * len(passages) // _SIMILARITIES_AT_ONCE)
         return run.gather(map(nearest, parts), (data.queries, 2 * depth)).view(-1, 2, depth)
 
     def statistics(self, examples: Examples, predictions: NDArray[Any]) -> Statistics:
@@ -114,14 +133,14 @@ class Search(Task):
         return np.stack([gains[:, :10] @ discounts / (ideal @ discounts), (hits[:, :10] / ranks).max(1), *recalls], 1)
 
     def answers(self, examples: Examples, predictions: NDArray[Any]) -> Iterator[dict[str, Any]]:
-        for (query,), own, (numbers, cosines) in zip(examples.inputs, examples.targets, predictions, strict=True):
+        for (query,), own, (numbers, scores) in zip(examples.inputs, examples.targets, predictions, strict=True):
             yield {
                 "query": query,
                 "prediction": examples.passages[int(numbers[0])],
                 "relevant": [number for number, grade in own if grade],
                 "relevance": [grade for _, grade in own if grade],
                 "ranking": numbers.astype(int).tolist(),
-                "scores": cosines.tolist(),
+                "scores": scores.tolist(),
             }
 
 
