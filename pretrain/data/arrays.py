@@ -74,6 +74,12 @@ def ranges(starts: Ints | int, lengths: Ints) -> Ints:
     return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
 
 
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """In ascending order. `np.unique` hashes, which is ten times slower."""
+    values = np.sort(values)
+    return values[np.append(True, values[1:] != values[:-1])[: len(values)]]
+
+
 def find(values: Keys, ascending: Keys) -> tuple[Flags, Ints]:
     """Which values are in a sorted array, and where."""
     if not len(ascending):

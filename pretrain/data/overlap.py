@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from pretrain.data.arrays import Flags, Ints, Keys, draw, find, offsets_of, ranges
+from pretrain.data.arrays import Flags, Ints, Keys, distinct, draw, find, offsets_of, ranges
 from pretrain.data.tokenize.tokenizer import Tokenizer
 
 PASSAGE = 13
@@ -73,7 +73,7 @@ class Passages:
                 found.append(window_keys(ids, width)[ranges(starts, np.maximum(lengths, size) - width + 1)])
             short_keys.append(window_keys(ids, size, starts[lengths < size]))
             short_lengths.append(lengths[lengths < size])
-        self._keys = np.unique(np.concatenate(keys))
+        self._keys = distinct(np.concatenate(keys))
         self._lengths = np.full(len(self._keys), size, np.int8)
         self._lengths[self._keys.searchsorted(np.concatenate(short_keys))] = np.concatenate(short_lengths)
         bits = min(len(self._keys).bit_length() + 5, 31)
@@ -84,11 +84,11 @@ class Passages:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def find_in(self, blocks: Iterable[tuple[int, NDArray[Any]]], most: int) -> Found:
+    def find_in(self, blocks: Iterable[tuple[int, Ints]], most: int) -> Found:
         """A block is its place and its ids. A passage that occurs over `most` times is common."""
         counts, found = np.zeros(len(self), np.int64), [np.empty((2, 0), np.int64)]
         for first, ids in blocks:
-            starts, which = self._find(ids.astype(np.uint64))
+            starts, which = self._find(ids.view(np.uint64))
             np.add.at(counts, which, 1)
             found.append(np.stack([first + starts, which])[:, counts[which] <= most])
         starts, which = np.concatenate(found, axis=1)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from pretrain.config.data import DataSettings
 from pretrain.data.arrays import Ints, offsets_of, ranges
@@ -153,7 +152,7 @@ class _Splitter:
             seen = np.zeros(len(split.held_out), dtype=bool)
             passages = Passages((text_of(each, split.evaluated(each, seen), size) for each in self.corpora), size)
 
-        def blocks() -> Iterator[tuple[int, NDArray[Any]]]:
+        def blocks() -> Iterator[tuple[int, Ints]]:
             for bound, corpus in zip(self._bounds.tolist(), self.corpora, strict=False):
                 yield from ((bound + first, ids) for first, ids in blocks_of(corpus, split.left_out(corpus), size))
 

@@ -1,12 +1,10 @@
 """A corpus's text in the forms that the search for overlap takes."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pretrain.data.arrays import offsets_of, ranges
+from pretrain.data.arrays import Ints, offsets_of, ranges
 from pretrain.data.corpus.storage import Corpus
 from pretrain.data.overlap import Spans, Text, joined
 from pretrain.ticker import Ticker
@@ -28,7 +26,7 @@ def text_of(corpus: Corpus, spans: Iterable[Spans], size: int) -> Text:
     return ids, offsets_of(read)[:-1], lengths
 
 
-def blocks_of(corpus: Corpus, left_out: Iterable[Spans], size: int) -> Iterator[tuple[int, NDArray[Any]]]:
+def blocks_of(corpus: Corpus, left_out: Iterable[Spans], size: int) -> Iterator[tuple[int, Ints]]:
     """Each run of `size` tokens lies in one block. What is left out reads as -1."""
     tokens = corpus.arrays.open("tokens.bin", corpus.manifest["dtype"])  # this mapping reads ahead
     starts, lengths = all_of(left_out)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pretrain.data.arrays import Flags, Ints, Keys, draw, find, ranges
+from pretrain.data.arrays import Flags, Ints, Keys, distinct, draw, find, ranges
 from pretrain.data.corpus.storage import Corpus
 from pretrain.data.overlap import PASSAGE, Spans, inside
 
@@ -35,9 +35,9 @@ class Split:
         """One copy of each held-out part. `seen` [held_out] keeps track of them."""
         for starts, lengths, hashes, _ in _parts(corpus, self.part_length):
             found, places = find(hashes, self.held_out)
-            distinct, first = np.unique(places[found], return_index=True)
-            chosen = np.sort(np.flatnonzero(found)[first[~seen[distinct]]])
-            seen[distinct] = True
+            each, first = np.unique(places[found], return_index=True)
+            chosen = np.sort(np.flatnonzero(found)[first[~seen[each]]])
+            seen[each] = True
             yield starts[chosen], lengths[chosen]
 
     def _sides(self, corpus: Corpus) -> Iterator[tuple[Spans, Spans]]:
@@ -58,7 +58,7 @@ def _divide(spans: Spans, cuts: Spans) -> tuple[Spans, Spans]:
     """What is left of the spans, and what is cut. A remnant that is shorter than a passage is cut too."""
     starts, ends = spans[0], spans[0] + spans[1]
     cut_edges = np.concatenate([cuts[0], cuts[0] + cuts[1]])
-    edges = np.unique(np.concatenate([starts, ends, cut_edges[inside(cut_edges, spans)]]))
+    edges = distinct(np.concatenate([starts, ends, cut_edges[inside(cut_edges, spans)]]))
     is_text = inside(edges[:-1], spans)
     begins, lengths = edges[:-1][is_text], np.diff(edges)[is_text]
     whole = spans[1][starts.searchsorted(begins, "right") - 1]
