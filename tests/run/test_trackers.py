@@ -26,8 +26,7 @@ def _on_local_folders_only(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     for name in ("WANDB_X_DISABLE_STATS", "WANDB_X_DISABLE_MACHINE_INFO", "WANDB_X_DISABLE_META"):
         monkeypatch.setenv(name, "true")
-    for name in ("MLFLOW_DISABLE_TELEMETRY", "MLFLOW_ALLOW_FILE_STORE"):  # for this process, which reads the store
-        monkeypatch.setenv(name, "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +42,7 @@ def untracked(flags, tmp_path_factory):
 
 def in_mlflow(store, name="train/loss"):
     """Each run of a store, the oldest first, with its steps and values of one metric."""
-    client = pytest.importorskip("mlflow").MlflowClient(str(store))
+    client = pytest.importorskip("mlflow").MlflowClient(f"sqlite:///{store}" if store.suffix else str(store))
     runs = client.search_runs([client.get_experiment_by_name("pretrain").experiment_id], order_by=["start_time ASC"])
     return [(run, sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, name))) for run in runs]
 
@@ -77,14 +76,14 @@ def test_a_requeued_and_moved_run_is_one_run_in_each_tracker(flags, untracked, t
         patch.setattr(evaluator, "score", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
         patch.setattr(tracker, "_HURRIED_SECONDS", 200)  # the machine may be busy
         assert cli(*both, "--output-dir", tmp_path / "first") == 75
-    assert in_mlflow(tmp_path / "first" / "mlruns")[0][0].info.status == "KILLED"
+    assert in_mlflow(tmp_path / "first" / "mlflow.db")[0][0].info.status == "KILLED"
     run = (tmp_path / "first").rename(tmp_path / "moved")
     cli("--config", run / "config.yaml")
 
     assert weights(run) == weights(untracked) and "cannot report" not in caplog.text
-    [(found, losses)] = in_mlflow(run / "mlruns")
+    [(found, losses)] = in_mlflow(run / "mlflow.db")
     assert (found.info.status, found.data.params["max_steps"], losses) == ("FINISHED", "12", curve(run))
-    assert in_mlflow(run / "mlruns", "eval/mlm_loss")[0][1] == curve(run, "eval_mlm_loss")
+    assert in_mlflow(run / "mlflow.db", "eval/mlm_loss")[0][1] == curve(run, "eval_mlm_loss")
     ids, rows = in_wandb(run)
     assert len(ids) == 1 and [(row["_step"], row["train/loss"]) for row in rows] == curve(run)
     assert [(row["_step"], row["eval/mlm_loss"]) for row in rows[3::4]] == curve(run, "eval_mlm_loss")
@@ -93,6 +92,7 @@ def test_a_requeued_and_moved_run_is_one_run_in_each_tracker(flags, untracked, t
 def test_a_tracker_that_was_down_catches_up_and_a_rollback_or_a_copy_is_a_new_run(flags, tmp_path, monkeypatch, caplog):
     pytest.importorskip("mlflow")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", str(store := tmp_path / "store"))
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")  # for this process, which reads the store
     command = [*flags, "--report-to", "mlflow", "--output-dir", run := tmp_path / "run"]
     cli(*command)
     first = curve(run)
@@ -138,9 +138,9 @@ def test_two_ranks_that_are_killed_leave_no_client_and_go_on_in_the_same_run(fla
     first_rank.kill()
     job.communicate()
     wait_for(lambda: all(is_gone(each.pid) for each in clients))
-    assert clients and in_mlflow(run / "mlruns")[0][0].info.status == "FAILED"
+    assert clients and in_mlflow(run / "mlflow.db")[0][0].info.status == "FAILED"
     launch("-m", "pretrain", *command, ranks=2)
-    [(found, losses)] = in_mlflow(run / "mlruns")
+    [(found, losses)] = in_mlflow(run / "mlflow.db")
     assert (found.info.status, losses) == ("FINISHED", curve(run))
 
 

@@ -4,6 +4,7 @@ The clients patch the standard streams, hold the interpreter's lock, and wait at
 In a process of their own none of that reaches training. This module imports only the standard library and them.
 """
 
+import itertools
 import json
 import os
 import re
@@ -16,29 +17,66 @@ from typing import Any
 
 Rows = list[tuple[int, dict[str, float]]]  # a step, and its values by name
 NO_STEP = -1  # step 0 is the evaluation of a model that came from elsewhere
+MLFLOW_STORE = "mlflow.db"  # in the run's folder
 
 
 class Wandb:
-    """`step` is the last one that the tracker has. Offline, only the run's folder can tell."""
+    """`step` is the last one that the tracker has. Offline, only the run's folder can tell.
 
-    def __init__(self, folder: Path, settings: dict[str, Any], run_id: str | None, step: int) -> None:
+    `given_id` is the environment's, as in a sweep. A run that has another's rows is left to that one.
+    """
+
+    def __init__(
+        self, folder: Path, settings: dict[str, Any], given_id: str | None, run_id: str | None, step: int
+    ) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.pop("WANDB_SERVICE", None)  # that of a notebook or a sweep, whose own run must go on
+        self._folder, self._environment = folder, dict(os.environ)
+        run = self._open(given_id, "allow") if given_id else None
+        if run and self._last_step(run) != NO_STEP:
+            run = run.finish()
+        self._run = run = run or (run_id and self._open(run_id, "must")) or self._open(uuid.uuid4().hex[:12], "allow")
+        if not run.resumed:
+            run.name = os.environ.get("WANDB_NAME") or folder.name
+        run.config.update(settings, allow_val_change=True)
+        is_online, self.id = not (run.offline or run.disabled), run.id
+        self.step = step if run.id == run_id and not is_online else self._last_step(run)
+        self.address = run.url if is_online else f"offline, in {Path(run.dir).parent}"
+
+    def _open(self, run_id: str, resume: str) -> Any:
+        """None if the run has been deleted, or must be there and is not. The server never takes a deleted id again."""
         import wandb
 
-        self.id = run_id or uuid.uuid4().hex[:12]
-        self._run = run = wandb.init(
-            id=self.id,
-            resume="allow",
-            project=os.environ.get("WANDB_PROJECT") or "pretrain",
-            name=os.environ.get("WANDB_NAME") or folder.name,
-            dir=os.environ.get("WANDB_DIR") or folder,
-            settings=wandb.Settings(console="off", save_code=False),
-        )
-        run.config.update(settings, allow_val_change=True)
-        is_online = not (run.offline or run.disabled)
-        self.step = run.step - 1 if is_online else step
-        self.address = run.url if is_online else f"offline, in {Path(run.dir).parent}"
+        wandb.teardown()  # so that it reads the environment anew
+        os.environ.update(self._environment, WANDB_RUN_ID=run_id)  # in a sweep, no other way to give one is heeded
+        if self._environment.get("WANDB_RUN_ID", run_id) != run_id:
+            for name in ("WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH"):
+                os.environ.pop(name, None)
+        os.environ["WANDB_PROJECT"] = os.environ.get("WANDB_PROJECT") or "pretrain"
+        try:
+            return wandb.init(
+                resume="must" if resume == "must" and wandb.setup().settings.mode == "online" else "allow",
+                dir=os.environ.get("WANDB_DIR") or self._folder,
+                # Its metadata would be local paths, the git remote and every SLURM_ variable.
+                settings=wandb.Settings(
+                    console="off",
+                    program="pretrain",
+                    save_code=False,
+                    disable_git=True,
+                    x_disable_meta=True,
+                    x_save_requirements=False,
+                ),
+            )
+        except wandb.Error as error:
+            if (resume == "must" and isinstance(error, wandb.errors.UsageError)) or "and deleted" in str(error):
+                return None
+            raise
+
+    @staticmethod
+    def _last_step(run: Any) -> int:
+        if run.resumed:
+            run.log({}, step=0, commit=False)  # it is dropped, but until a first row the client reports step 0
+        return int(run.step) - 1
 
     def send(self, rows: Rows) -> None:
         for step, values in rows:
@@ -52,16 +90,24 @@ class Wandb:
 class Mlflow:
     _STEP = "pretrain.step"  # a tag, which is set by the request that logs that step
 
-    def __init__(self, folder: Path, settings: dict[str, Any], run_id: str | None, step: int) -> None:
+    def __init__(
+        self, folder: Path, settings: dict[str, Any], given_id: str | None, run_id: str | None, step: int
+    ) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # mlflow-skinny has no other without a server
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # for a folder that the user has named
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its 7 take minutes, and we retry anyway
+        if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
+            os.chdir(folder)  # a URI cannot hold every name of a folder
         import mlflow
         from mlflow.entities import Param, RunTag
 
-        self._client = client = mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or str(folder / "mlruns"))
-        run = self._find(run_id) or client.create_run(self._experiment(), run_name=folder.name)
+        self._client = client = mlflow.MlflowClient(uri or f"sqlite:///{MLFLOW_STORE}")
+        given = self._find(given_id)
+        run = given if given and self._STEP not in given.data.tags else self._find(run_id)
+        run = run or client.create_run(self._experiment(), run_name=folder.name)
         self.id, self.step = str(run.info.run_id), int(run.data.tags.get(self._STEP, NO_STEP))
-        self.address = f"run {self.id} in {re.sub('//[^/]*@', '//', client.tracking_uri)}"
+        experiment = client.get_experiment(run.info.experiment_id).name
+        self.address = f"run {self.id} of the experiment {experiment} in {uri or f'sqlite:///{folder / MLFLOW_STORE}'}"
         client.update_run(self.id, "RUNNING")
         # A parameter can never change, so one that a resume has changed gets a tag of its name.
         texts, known = {name: str(value)[:6000] for name, value in settings.items()}, run.data.params
@@ -95,8 +141,11 @@ class Mlflow:
     def _experiment(self) -> str:
         if given := os.environ.get("MLFLOW_EXPERIMENT_ID"):
             return given
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "pretrain"
-        found = self._client.get_experiment_by_name(name)
+        name = first = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "pretrain"
+        numbers = itertools.count(2)
+        # A deleted one keeps its name, and takes no runs. Restoring it would bring its runs back.
+        while (found := self._client.get_experiment_by_name(name)) and found.lifecycle_stage != "active":
+            name = f"{first}-{next(numbers)}"
         return str(found.experiment_id if found else self._client.create_experiment(name))
 
     @staticmethod
@@ -129,7 +178,7 @@ def serve(kind: str) -> None:
             client.send(request["rows"])
             answer()
     except Exception as error:
-        answer(error=" ".join(f"{type(error).__name__}: {error}".split())[:300])
+        answer(error=f"{type(error).__name__}: {error}")
     finally:
         if hasattr(signal, "alarm"):
             signal.alarm(60)  # nobody may be left to end this process

@@ -13,12 +13,13 @@ from pretrain.run.trackers.clients import NO_STEP
 from pretrain.store.files import write_json
 from pretrain.store.run_folder import RunFolder
 
-VERSION = 1
+VERSION = 2
 _WRITING = threading.Lock()  # each tracker has a thread
 
 
 class TrackedRun(BaseModel):
     id: str | None = None
+    given_id: str | None = None  # the environment's last, which is followed only once
     step: int = NO_STEP  # the last one that was sent
     folder: str
     rollback: dict[str, Any] | None  # as in the plan's history
@@ -45,6 +46,7 @@ def run_to_continue(folder: RunFolder, name: str, step: int, rollback: dict[str,
     new = TrackedRun(folder=str(folder.path.resolve()), rollback=rollback)
     if (old := read(folder).get(name)) is None:
         return new
+    new.given_id = old.given_id
     original = read(RunFolder(Path(old.folder))).get(name) if old.folder != new.folder else None
     is_copy = original is not None and original.id == old.id
     has_gone_back = old.step > step and (old.rollback != rollback or step == 0)

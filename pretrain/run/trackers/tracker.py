@@ -15,6 +15,7 @@ from typing import Any
 
 from pretrain.config.request import Request
 from pretrain.errors import UserError
+from pretrain.privacy import public_settings, without_secrets
 from pretrain.run.evaluator import Evaluator
 from pretrain.run.job import Job
 from pretrain.run.metric_rows import Row, chart_values
@@ -35,7 +36,8 @@ _VALUES = 800  # in a request; MLflow takes 1,000
 def require_clients(request: Request) -> None:
     """For a new run. One that is resumed goes on without them, with a warning."""
     for name in _trackers(request.setting("report_to")):
-        if importlib.util.find_spec(name) is None:
+        is_local = name == "mlflow" and not os.environ.get("MLFLOW_TRACKING_URI")
+        if not all(map(importlib.util.find_spec, [name, *["sqlalchemy", "alembic"] * is_local])):
             raise UserError(f"--report-to {name} needs its client: pip install 'pretrain[{name}]'")
 
 
@@ -122,16 +124,14 @@ class Tracker(Observer):
             text=True,
             start_new_session=True,
         )
-        settings = {
-            name: value
-            for name, value in (self._job.plan.settings | {"max_steps": self._job.plan.max_steps}).items()
-            if value not in (None, [])
-        }
-        opened = self._ask(folder=str(self._folder.path), settings=settings, run_id=run.id, step=run.step)
-        run.id, run.step = opened["id"], opened["step"]
+        settings = public_settings(self._job.plan.settings | {"max_steps": self._job.plan.max_steps})
+        given = os.environ.get(f"{self.name.upper()}_RUN_ID")
+        ids = {"given_id": None if given in (run.id, run.given_id) else given, "run_id": run.id}
+        opened = self._ask(folder=str(self._folder.path), settings=settings, step=run.step, **ids)
+        run.id, run.step, run.given_id = opened["id"], opened["step"], given or run.given_id
         identity.write(self._folder, self.name, run)
         if not self._ending.is_set() or self._state == "finished":  # after a signal, the log's reader may have gone
-            log.info("Reporting to %s: %s", self.name, opened["address"])
+            log.info("Reporting to %s: %s", self.name, without_secrets(opened["address"]))
         is_last, pause = False, 0.0
         while not is_last:
             is_last, pause = self._ending.wait(pause), _SEND_SECONDS
@@ -187,5 +187,5 @@ class Tracker(Observer):
             log.warning(
                 "cannot report to %s (%s). Training is not affected, and what it misses is sent once it answers, "
                 "or when this command is run again",
-                *(self.name, why),
+                *(self.name, " ".join(without_secrets(why).split())[:300]),
             )
