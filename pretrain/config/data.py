@@ -12,7 +12,22 @@ from pretrain.config.section import FILE_ONLY
 PAIRS = "+nsp"  # at the end of an objective's name, it asks for sentence pairs
 LARGEST_VOCABULARY = 1_000_000  # that is trained
 
-DataFormat = Literal["text", "csv", "tsv", "jsonl", "json", "parquet", "arrow", "fasta", "wikiextractor"]
+DataFormat = Literal[
+    "text",
+    "csv",
+    "tsv",
+    "jsonl",
+    "json",
+    "parquet",
+    "arrow",
+    "fasta",
+    "wikiextractor",
+    "html",
+    "conll",
+    "fasttext",
+    "medline",
+    "pubtator",
+]
 
 
 def _known_encoding(name: str) -> str:
@@ -36,6 +51,8 @@ class CorpusSettings(BaseModel):
     """Files, folders, globs, prepared folders or hf:NAME hub datasets. Default: the English text inside Python."""
     leave_out_splits: OfData[bool] = Field(default=True, json_schema_extra=FILE_ONLY)
     """A folder's or glob's test and validation splits are not trained on, and its train split is not evaluated on."""
+    leave_out_markup: OfData[bool] = Field(default=True, json_schema_extra=FILE_ONLY)
+    """A file with tags, labels or markup, such as CoNLL or HTML, gives its text alone or is refused."""
     data_format: OfData[DataFormat | None] = None
     """The format of files whose names do not tell. Default: found from how each begins, and else text."""
     no_header: OfData[bool] = False

@@ -1,6 +1,5 @@
 """Refusing settings that the given data leaves without effect: whoever states one expects another reading."""
 
-import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -11,11 +10,8 @@ from pretrain.data.read.formats import COLUMNAR, DELIMITED, JSON, TABLES, named_
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.errors import UserError
 
-log = logging.getLogger(__name__)
-
 READING = ("data_format", "no_header", "text_column", "encoding", "document_break")
 _PEEKED = 20  # files whose names do not tell their format
-_MARKUP = (".html", ".htm", ".xml", ".rtf")
 
 
 def check_reading(files: Sequence[File], settings: CorpusSettings, stated: Collection[str]) -> None:
@@ -23,8 +19,6 @@ def check_reading(files: Sequence[File], settings: CorpusSettings, stated: Colle
     given = _changed(settings, READING, stated)
     paths = [Path(file.path) for file in files if not (file.is_prepared or file.is_shard or file.path == BUILT_IN)]
     untold = [path for path in paths if named_format(path) is None]
-    if markup := [path for path in untold if path.suffix.lower() in _MARKUP and settings.data_format is None]:
-        log.warning("%d of the files, such as %s, are read as text with all their markup", len(markup), markup[0])
     if not (given and paths):  # a prepared corpus may be given the flags that `prepare` had
         return
 

@@ -91,6 +91,7 @@ def test_help_lists_every_flag(capsys):
         "interleave_sources",
         "new_sample_order",
         "leave_out_splits",
+        "leave_out_markup",
         "leave_out_passages",
     }
     assert all(field.description for field in Settings.model_fields.values())

@@ -179,6 +179,18 @@ def v2_raw(it):
     it.store("cache")
 
 
+def v2_markup(it):
+    """This release trained on a folder's test split, and read labels, markup and a column's header as text."""
+    (it.folder / "texts").mkdir()
+    shutil.move(it.folder / "prose.txt", it.folder / "texts" / "train.txt")
+    it.write("texts/test.txt", f"__label__note {NOTES[0]}\n")
+    it.write("texts/page.html", f"<html><p>{NOTES[1]}</p></html>\n")
+    it.write("texts/record.xml", f'<?xml version="1.0"?>\n<note>{NOTES[2]}</note>\n')
+    it.write("texts/column.txt", f"text\n{NOTES[3]}\n{NOTES[4]}\n")
+    it.stop(f"{USUAL} --data @/texts")
+    it.store()
+
+
 def v2_phases(it):
     it.write_rows("notes.jsonl", "body")
     it.write("phases.yaml", PHASES.format(folder=it.folder))

@@ -39,7 +39,7 @@ from pretrain.store.files import new_file
 log = logging.getLogger(__name__)
 
 CHUNK = 1 << 22  # characters
-READING_RULES = ("leave_out_splits",)  # settings without a flag, which the manifest records
+READING_RULES = ("leave_out_splits", "leave_out_markup")  # settings without a flag, which the manifest records
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples cover [0, 1) evenly, however few are taken
 
 

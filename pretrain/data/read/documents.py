@@ -7,8 +7,10 @@ from itertools import chain
 from pathlib import Path
 
 from pretrain.config.data import CorpusSettings
+from pretrain.data.read.annotated import conll, fasttext, medline, pubtator
 from pretrain.data.read.find_files import BUILT_IN, File
-from pretrain.data.read.formats import format_of_text, named_format
+from pretrain.data.read.formats import format_of_text, format_of_tsv, named_format
+from pretrain.data.read.pages import page
 from pretrain.data.read.records import fasta, wikiextractor
 from pretrain.data.read.streams import BLOCK, open_text, what_it_is
 from pretrain.data.read.tables import read_table
@@ -29,7 +31,8 @@ _EXACT_BREAKS = _BREAKS | {
 }
 _UP_TO_SPACE, _UP_TO_WHITESPACE = re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL)
 _UP_TO_PUNCTUATION = re.compile(r".*[。、，！？；.,;!?]")  # Chinese and Japanese have no spaces
-_RECORDS = {"fasta": fasta, "wikiextractor": wikiextractor}
+_RECORDS = {"fasta": fasta, "wikiextractor": wikiextractor, "html": page}
+_RECORDS |= {"conll": conll, "fasttext": fasttext, "medline": medline, "pubtator": pubtator}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Raise it when the same files and settings would give other documents. It is in the names of cached corpora.
 READERS = 2
@@ -39,7 +42,7 @@ def reading_key(files: Sequence[File], settings: CorpusSettings, readers: int = 
     """Changes when the text that these files give may have changed. It is stored, so its layout must stay."""
     key = [readers, _CHUNK, files, settings.text_column.casefold(), settings.encoding, settings.document_break]
     optional = [settings.data_format, settings.no_header, settings.keep_whitespace]
-    return digest(key + optional if any(optional) else key)
+    return digest(key + optional * any(optional) + ["leave_out_markup"] * settings.leave_out_markup)
 
 
 def read_fragments(files: Iterable[File], settings: CorpusSettings) -> Iterator[Fragment]:
@@ -54,7 +57,9 @@ def read_fragments(files: Iterable[File], settings: CorpusSettings) -> Iterator[
             continue
         path = Path(file.path)
         kind = named_format(path, settings.data_format)
-        if kind in (None, "text"):
+        if kind == "tsv":
+            kind = format_of_tsv(path, settings)
+        elif kind in (None, "text"):
             with open_text(path, settings.encoding, exact=exact) as text:
                 head = text.read(BLOCK)
                 kind = kind or format_of_text(path, head, settings)

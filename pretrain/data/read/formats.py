@@ -2,9 +2,11 @@
 
 import csv
 import re
+from itertools import pairwise
 from pathlib import Path
 
 from pretrain.config.data import CorpusSettings
+from pretrain.data.read.annotated import has_inline_tags, is_conll, is_fasttext
 from pretrain.data.read.delimited import SEPARATORS, column_key
 from pretrain.data.read.streams import format_suffix, open_text, what_it_is
 from pretrain.errors import UserError
@@ -12,6 +14,7 @@ from pretrain.errors import UserError
 DELIMITED, JSON, COLUMNAR = ("csv", "tsv"), ("jsonl", "json"), ("parquet", "arrow")
 TABLES = (*DELIMITED, *JSON, *COLUMNAR)
 HEAD = 1 << 14  # characters that are read to detect a format
+_LINES = 60  # of those
 
 _TABLE_SUFFIXES = {f".{name}": name for name in TABLES} | {".ndjson": "jsonl", ".feather": "arrow"}
 _SUFFIXES = _TABLE_SUFFIXES | dict.fromkeys((".fasta", ".faa", ".fna"), "fasta")  # .fa is also Persian text
@@ -24,6 +27,24 @@ _NOT_TEXT = {
     "a MediaWiki dump: extract its articles with wikiextractor": re.compile(r"(<\?xml[^>]*>\s*)?<mediawiki"),
     "a FASTQ file: convert it to FASTA": re.compile(r"@.*\n[ACGTN]{8,}\s*\+"),
 }
+_ANNOTATED = {
+    "medline": re.compile(r"PMID- \d|TY  - [A-Z]"),
+    "pubtator": re.compile(r"(\w+)\|t\|.*\n\1\|a\|"),
+}
+_CONLL, _HTML, _XML = (".conll", ".conllu", ".iob", ".iob2"), (".html", ".htm", ".xhtml"), (".xml", ".nxml", ".sgml")
+_PAGE = re.compile(
+    r"(?><\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(!doctype html|html|head|body)[\s>]", re.DOTALL | re.IGNORECASE
+)
+_MARKED_UP = {
+    "XML": re.compile(r"<\?xml\s|<!DOCTYPE\s"),
+    "RTF": re.compile(r"\{\\rtf"),
+    "subtitles with their times": re.compile(r"WEBVTT|\d+\n\d+:\d\d:\d\d[,.]\d+ -->"),
+    "BibTeX": re.compile(r"@(article|book|inproceedings|misc)\s*\{", re.IGNORECASE),
+    "parse trees": re.compile(r"\(\s*([A-Z]*|\d)\s*\(([A-Z][\w-]*|\d)\s+(\(|[^\s()]+\)\s*\()"),
+    "BRAT's annotations": re.compile(r"T\d+\t\S+ \d+ \d+"),
+    "mail with its headers": re.compile(r"From \S+ +\w{3} \w{3} .*\n[\w-]+: "),
+}
+_TAGGED_LINE = re.compile(r"\s*</?[a-zA-Z][^<>]*>")
 _FIRST_CELL = re.compile(r'("[^"\n]*"|[^\s,;|"]+)[,;|](?! )')
 _COLUMN_NAME = re.compile(r"[\w:#./()-]*( [\w:#./()-]+){0,3}")
 
@@ -60,7 +81,9 @@ def format_of_text(path: Path, head: str, settings: CorpusSettings) -> str:
     if len(lines) > 2 and all(map(is_json, lines[1:])):
         raise UserError(f"{path} is JSON Lines but for its first line: delete that line, or pass --data-format text")
     if _has_column(lines, column_key(settings.text_column), is_cut):
-        return "csv"
+        return "conll" if _has_a_word_a_row(start, settings) else "csv"
+    if settings.leave_out_markup and (name := _marked_format(path, start, settings)):
+        return name
     if separator := _regular_separator(lines[:-1] if is_cut else lines):
         name = "tsv" if separator == "\t" else "csv"
         raise UserError(
@@ -68,6 +91,60 @@ def format_of_text(path: Path, head: str, settings: CorpusSettings) -> str:
             "--text-column (and --no-header if it has none), or --data-format text"
         )
     return "text"
+
+
+def format_of_tsv(path: Path, settings: CorpusSettings) -> str:
+    """CoNLL files are often named .tsv."""
+    with open_text(path, settings.encoding) as file:
+        return "conll" if _has_a_word_a_row(file.read(HEAD), settings) else "tsv"
+
+
+def _has_a_word_a_row(start: str, settings: CorpusSettings) -> bool:
+    """False if a flag says that the file is a table."""
+    is_table = settings.data_format or settings.no_header or settings.text_column != "text"
+    return settings.leave_out_markup and not is_table and is_conll(_first_lines(start))
+
+
+def _marked_format(path: Path, start: str, settings: CorpusSettings) -> str | None:
+    """The format of a file that has more than its text. One whose text cannot be told from the rest is refused."""
+    suffix, lines = format_suffix(path), _first_lines(start)
+    filled = [line for line in lines if line.strip()]
+    if _is_one_column(lines, column_key(settings.text_column)):
+        return "csv"
+    if name := next((name for name, pattern in _ANNOTATED.items() if pattern.match(start)), None):
+        return name
+    if is_fasttext(filled):
+        return "fasttext"
+    if suffix in _CONLL or is_conll(lines):
+        return "conll"
+    if settings.keep_whitespace:  # in source code, markup is the text
+        return None
+    if suffix in _HTML or _PAGE.match(start):
+        return "html"
+    what = next((what for what, pattern in _MARKED_UP.items() if pattern.match(start)), None)
+    is_tagged = _TAGGED_LINE.match(start) and "</" in start and suffix != ".md"
+    if not what and (suffix in _XML or (is_tagged and start.count("</") >= len(start) / 4000)):
+        what = "XML or pieces of HTML (for those, pass --data-format html)"
+    if what or has_inline_tags(start[:1000]):
+        raise UserError(
+            f"{path} holds {what or 'words with their tags'}, which would become training text: save its text alone, "
+            "leave it out with a quoted glob such as '*.txt', or pass --data-format text to read it as it is"
+        )
+    return None
+
+
+def _first_lines(start: str) -> list[str]:
+    """The last is left out if it may have been cut."""
+    lines = start.split("\n", _LINES)
+    return lines[:-1] if len(lines) > _LINES or (len(start) > HEAD * 0.9 and len(lines) > 1) else lines
+
+
+def _is_one_column(lines: list[str], column: str) -> bool:
+    """Whether the first line is this column's name, and not a heading above paragraphs."""
+    if not lines or column_key(lines[0].strip().strip('"')) != column:
+        return False
+    is_filled = [bool(line.strip()) for line in lines]
+    return is_filled[1:2] != [False] or not any(map(all, pairwise(is_filled)))
 
 
 def _has_column(lines: list[str], column: str, is_cut: bool) -> bool:

@@ -11,7 +11,8 @@ def migrate_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     """A manifest of any earlier version, with every key that today's has."""
     if manifest["version"] == 1:
         manifest = _from_version_1(manifest)
-    return {"readers": 2, "leave_out_splits": False} | manifest  # the second release did not record these
+    # The second release did not record these.
+    return {"readers": 2, "leave_out_splits": False, "leave_out_markup": False} | manifest
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:

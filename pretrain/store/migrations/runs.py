@@ -79,7 +79,7 @@ def _settings_2_to_3(settings: Record) -> Record:
             {name: meant_in_a_phase.get(name) if value is None else value for name, value in phase.items()}
             for phase in phases
         ]
-    settings |= {"leave_out_splits": False, "leave_out_passages": False}
+    settings |= {"leave_out_splits": False, "leave_out_markup": False, "leave_out_passages": False}
     return settings | {"interleave_sources": not is_first, "new_sample_order": not is_first}
 
 
