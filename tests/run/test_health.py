@@ -9,14 +9,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.plan.batch_ramp import BatchRamp
 from pretrain.run.health import Facts, Monitor
+from pretrain.run.health.facts import PhaseFacts
+
+
+def an_epoch_in(steps):
+    return (PhaseFacts(0, BatchRamp(32, 32, 0), 32 * steps, 0),)
+
 
 FACTS = Facts(
     max_steps=1000,
     warmup_steps=100,
     learning_rate=1e-3,
     usual_learning_rate=1e-3,
-    epochs_per_step=0.001,
+    phases=an_epoch_in(1000),
     unigram_loss=6.5,
     hosts=("a", "a", "b", "b"),
 )
@@ -132,14 +139,14 @@ def test_a_rising_held_out_loss_is_overfitting_only_on_repeated_text():
     def held_out(step):
         return curve(step) + max(0, step - 400) / 1000
 
-    assert watch(rows(held_out=held_out), epochs_per_step=0.01)[1] == ["overfitting"]
-    assert watch(rows(held_out=held_out), epochs_per_step=0.001) == ([], [])
+    assert watch(rows(held_out=held_out), phases=an_epoch_in(100))[1] == ["overfitting"]
+    assert watch(rows(held_out=held_out), phases=an_epoch_in(1000)) == ([], [])
 
 
 def test_text_of_another_kind_may_fall_behind():
     lagging = list(rows(held_out=lambda step: 6 - step / 10_000))
-    assert watch(lagging, epochs_per_step=0.02, has_eval_data=True) == ([], [])
-    assert watch(lagging, epochs_per_step=0.02)[1] == ["overfitting"]
+    assert watch(lagging, phases=an_epoch_in(50), has_eval_data=True) == ([], [])
+    assert watch(lagging, phases=an_epoch_in(50))[1] == ["overfitting"]
 
 
 def test_a_slow_rank_is_named_but_ranks_that_take_turns_are_not():

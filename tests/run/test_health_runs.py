@@ -98,7 +98,7 @@ def test_a_slowed_rank(small, tmp_path):
 
 
 def test_a_run_that_must_find_its_loss_scale_gets_no_warning(small, train, tmp_path):
-    assert train(*small, "--loss-scale", 2**30, "--max-steps", 150).startswith(("healthy.", "no fault so far"))
+    assert train(*small, "--loss-scale", 2**30, "--max-steps", 150).startswith(("healthy.", "no fault, but little"))
     assert sum(metrics(tmp_path / "run", "skipped")) > 5
 
 

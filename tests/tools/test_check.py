@@ -211,6 +211,16 @@ def test_evaluations_and_saves_are_counted_as_the_loop_would(first, steps, eval_
     assert schedule.saves(3600) >= steps
 
 
+def test_the_ends_of_phases_are_counted_as_the_run_keeps_them(small, tmp_path):
+    (config := tmp_path / "phases.yaml").write_text("phases: [" + "{max_steps: 2}, " * 6 + "]")
+    flags = [*small, "--config", config, "--keep-every", 4, "--keep-last", 1, "--output-dir", tmp_path / "run"]
+    schedule = Schedule.of(job_of(*flags))
+    cli(*flags)
+    kept = len(list(tmp_path.glob("run/checkpoints/*")))
+    assert schedule.saves(0.01) == kept == 6
+    assert schedule.disk_bytes(0.01, 1e9, replaceable=0) / 1e9 == pytest.approx(kept + 1 / 3, abs=0.01)  # and the model
+
+
 @pytest.mark.long
 def test_after_it_a_hub_model_trains_with_no_network(tmp_path):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rn", "true"], check=False).returncode:

@@ -39,7 +39,7 @@ def edit(path, **changes):
 
 def test_the_figures_are_the_runs_and_there_is_a_plot(run, report):
     text, last = report(run), metrics(run)[-1]
-    assert "finished at step 40 of 40" in text and "too early" in text
+    assert "finished at step 40 of 40" in text and "little was learned" in text
     assert f"loss {last['eval_mlm_loss']:.3f} at step 40 (word frequencies alone: {last['unigram_loss']:.3f})" in text
     assert f"over {sum(metrics(run, 'tokens')):,} tokens" in text
     assert matplotlib.image.imread(run / "report.png").std() > 0.05
@@ -94,7 +94,7 @@ def test_bad_arguments_and_newer_runs_are_refused(run, tmp_path):
         cli("report", run, "--plot", run / "metrics.jsonl")
     with pytest.raises(UserError, match="another place with --plot"):
         cli("report", run, "--plot", tmp_path / "none" / "plot.svg")
-    edit(run / "health.json", version=2)
+    edit(run / "health.json", version=3)
     with pytest.raises(UserError, match="newer release"):
         cli("report", run)
 

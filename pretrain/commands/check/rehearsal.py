@@ -21,6 +21,7 @@ from pretrain.parallel.backends import nccl
 from pretrain.plan.resume import find_stored_run
 from pretrain.run import console
 from pretrain.run.checkpoints.writer import CheckpointWriter
+from pretrain.run.health.text import phase_facts
 from pretrain.run.job import Job
 from pretrain.run.setup import build_job
 from pretrain.run.supervision.signals import INTERRUPTED, Signals
@@ -150,7 +151,8 @@ def _describe(job: Job) -> None:
     unknown = unknown_rate(data.token_counts, data.tokenizer)
     _say(group, "Text", f"{unknown:.2%} of the tokens are unknown to the tokenizer; evaluation on {sets}")
     notes = ranks.waste(job)
-    if (epochs := max(map(job.epochs, job.plan.phases))) > _MANY_EPOCHS:
+    facts = zip(phase_facts(job.plan.phases, job.inputs.blends), job.plan.phases, strict=True)
+    if (epochs := max(each.epochs(phase.end) or 0 for each, phase in facts)) > _MANY_EPOCHS:
         notes.append(f"{epochs:,.0f} epochs are likely to overfit: add text, or shorten the run")
     for note in notes:
         log.warning("%s", note)

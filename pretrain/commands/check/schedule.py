@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,12 +21,14 @@ class Schedule:
     last: int
     finishes: bool  # whether `last` is the run's last step
     evaluates_first: bool
+    phase_ends: tuple[int, ...] = ()  # all but the last. Each is saved, and kept for good
 
     @classmethod
     def of(cls, job: Job) -> Self:
         first, end = job.trainer.steps, job.plan.max_steps
         last = min(max(job.limits.stop_at_step or end, first), end)
-        return cls(job.plan.output, first, last, last == end, first == 0 and bool(job.plan.model.init_from))
+        ends = tuple(each.end for each in job.plan.phases[:-1])
+        return cls(job.plan.output, first, last, last == end, first == 0 and bool(job.plan.model.init_from), ends)
 
     @property
     def steps(self) -> int:
@@ -33,12 +36,13 @@ class Schedule:
 
     @property
     def evaluations(self) -> int:
-        return self.evaluates_first + self._multiples(self.settings.eval_every, with_last=self.finishes)
+        return self.evaluates_first + self._multiples(self.settings.eval_every, also=[self.last] * self.finishes)
 
     def saves(self, step_seconds: float) -> int:
         """In a healthy run every evaluation is the best so far, and is saved. Each save restarts the clock."""
         settings = self.settings
-        by_step = self._multiples(settings.eval_every, settings.checkpoint_every, settings.keep_every, with_last=True)
+        intervals = settings.eval_every, settings.checkpoint_every, settings.keep_every
+        by_step = self._multiples(*intervals, also=(*self.phase_ends, self.last))
         between = self.steps / max(1, by_step)
         by_clock = math.ceil(60 * settings.checkpoint_minutes / step_seconds)  # steps
         return by_step * math.ceil(between / by_clock)
@@ -52,15 +56,15 @@ class Schedule:
 
     def disk_bytes(self, step_seconds: float, checkpoint_bytes: float, replaceable: int) -> float:
         """The most that the run adds to its folder, which holds `replaceable` checkpoints that it will prune."""
-        permanent = self._multiples(self.settings.keep_every, with_last=False)
+        permanent = self._multiples(self.settings.keep_every, also=self.phase_ends)
         # Beside the recent ones there are the best, and the one being written.
         passing = min(self.saves(step_seconds) - permanent, max(1, self.settings.keep_last + 2 - replaceable))
         return (permanent + passing + self.finishes / 3) * checkpoint_bytes + self.steps * _LOG_BYTES
 
-    def _multiples(self, *intervals: int | None, with_last: bool) -> int:
-        """How many steps are a multiple of any of the intervals."""
+    def _multiples(self, *intervals: int | None, also: Iterable[int]) -> int:
+        """How many steps are a multiple of any of the intervals, or are among `also`."""
         given, total = [each for each in intervals if each], 0
         for count in range(1, len(given) + 1):
             for some in itertools.combinations(given, count):
                 total -= (-1) ** count * (self.last // math.lcm(*some) - self.first // math.lcm(*some))
-        return total + (with_last and self.steps > 0 and all(self.last % each for each in given))
+        return total + sum(self.first < step <= self.last and all(step % each for each in given) for step in set(also))

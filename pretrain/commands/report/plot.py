@@ -1,5 +1,6 @@
 """A review as one picture."""
 
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ def draw(review: Review, path: Path) -> None:
     figure = Figure(figsize=(12, 7), layout="constrained")
     axes = figure.subplot_mosaic([["loss"] * 4, ["rate", "norm", "scale", "time"]], height_ratios=[2.2, 1], sharex=True)
     colour = _RED if review.monitor.standing() else "black"
-    title = f"{review.folder.path.absolute().name}: {verdict(review)}"
+    title = textwrap.fill(f"{review.folder.path.absolute().name}: {verdict(review)}", 110)
     figure.suptitle(title, x=0.01, ha="left", weight="bold", color=colour, parse_math=False)
     _losses(axes["loss"], review)
     columns, steps = review.columns, binned(review.columns["step"])

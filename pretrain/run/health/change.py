@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pretrain.run.health.facts import Facts
 from pretrain.run.metric_rows import Row, eval_loss, loss_name
 
+UNCHANGED = 0.01  # nats
+
 
 def eval_losses(row: Row, eval_sets: Iterable[str]) -> dict[str, float | None]:
     """By the name of the set. The first set's column has no suffix."""
@@ -21,7 +23,7 @@ def before_and_after(row: Row, facts: Facts) -> list[str]:
     afters = eval_losses(row, facts.eval_sets)
     for name, value in eval_losses(facts.eval_before, facts.eval_sets).items():
         before, after = (math.nan if each is None else each for each in (value, afters[name]))
-        word = "unchanged" if abs(after - before) < 0.01 else "learned" if after < before else "forgotten"
+        word = "unchanged" if abs(after - before) < UNCHANGED else "learned" if after < before else "forgotten"
         lines.append(f"  {name:{width}}  {before:.3f} -> {after:.3f}  ({after - before:+.3f}, {word})")
     first, last = (each.get("eval_pair_accuracy") for each in (facts.eval_before, row))
     if first is not None and last is not None:

@@ -9,6 +9,24 @@ from pretrain.run.metric_rows import Row, eval_loss, further_losses, is_evaluate
 
 _SETTLED = 20  # steps before the trend is trusted
 _FAR = 20  # a learning rate this many times off the usual one is the prime suspect
+_MOSTLY = 0.7  # of the words. Chance gives 0.5 at most: to pairs of letters, from an alphabet of two
+
+
+@dataclass
+class GivenAway(Rule):
+    """Overlapping k-mers spell each other, so a model scores well on them by copying, even on random sequences."""
+
+    title = "the scores are suspect"
+
+    def look(self, row: Row, loss: float | None, trend: Trend, facts: Facts) -> Problem | None:
+        if self.active or facts.overlap < _MOSTLY:
+            return None
+        return Problem(
+            f"{facts.overlap:.0%} of the words overlap the one before, as sliding k-mers do, so a masked one can be "
+            "copied from its neighbours",
+            "Give the sequences themselves, as FASTA or with --tokenizer-type characters or bpe, or k-mers that do "
+            "not overlap.",
+        )
 
 
 @dataclass
@@ -167,7 +185,7 @@ class Overfitting(Rule):
             return None
         if self.best is None or held_out < self.best:
             self.best, self.best_step, self.training_at_best = held_out, row["step"], trend.level
-        gap, epochs = held_out - trend.level, row["step"] * facts.epochs_per_step
+        gap, epochs = held_out - trend.level, facts.epochs(row["step"]) or 0
         self.least_gap = gap if self.least_gap is None else min(gap, self.least_gap)
         rose = held_out > self.best + 0.1 and trend.level < self.training_at_best - 0.1 and epochs >= 2
         # Text of another kind falls behind in any run, so there the gap counts only once that loss has stopped falling.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pretrain.run.health.facts import Facts
-from pretrain.run.health.learning import AtBaseline, Divergence, Overfitting, ScaleCollapse, Spike, Stuck
+from pretrain.run.health.learning import AtBaseline, Divergence, GivenAway, Overfitting, ScaleCollapse, Spike, Stuck
 from pretrain.run.health.pace import SlowRank, StarvedLoader
 from pretrain.run.health.rule import Rule, Trend
 from pretrain.run.metric_rows import Row, training_loss
@@ -14,6 +14,7 @@ from pretrain.run.metric_rows import Row, training_loss
 _RULES: dict[str, type[Rule]] = {
     "diverged": Divergence,
     "loss_scale": ScaleCollapse,
+    "given_away": GivenAway,
     "overfitting": Overfitting,
     "spike": Spike,
     "stuck": Stuck,

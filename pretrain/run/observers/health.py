@@ -8,6 +8,7 @@ from typing import Any
 from pretrain.plan.resolve import usual_learning_rate
 from pretrain.run.evaluator import Evaluator
 from pretrain.run.health import Facts, Finding, Monitor
+from pretrain.run.health.text import overlap_of, phase_facts
 from pretrain.run.job import Job
 from pretrain.run.metric_rows import Row, eval_loss, further_losses, training_loss
 from pretrain.run.observers import Observer
@@ -21,7 +22,7 @@ class Health(Observer):
     name = "health"
 
     def __init__(self, job: Job, evaluator: Evaluator) -> None:
-        stored, self._job = job.stored_states.get(self.name, {}), job
+        stored, self._job, self._plan = job.stored_states.get(self.name, {}), job, job.plan
         self.monitor = Monitor(_facts(job, evaluator), stored.get("monitor"))
         self.healthy_step: int = stored.get("healthy_step", 0)  # the last one whose loss was sound
         self.unusable: str | None = stored.get("unusable")  # why the last step's model is of no use
@@ -31,8 +32,9 @@ class Health(Observer):
         self.monitor.facts = replace(self.monitor.facts, eval_before=dict(scores))
 
     def observe(self, row: Row) -> None:
-        if self.monitor.facts.max_steps != self._job.plan.max_steps:  # a time budget has changed it
-            self.monitor.facts = replace(self.monitor.facts, max_steps=self._job.plan.max_steps)
+        if (plan := self._job.plan) is not self._plan:  # a time budget has changed its lengths
+            self._plan, phases = plan, phase_facts(plan.phases, self._job.inputs.blends)
+            self.monitor.facts = replace(self.monitor.facts, max_steps=plan.max_steps, phases=phases)
         self.unusable = self._why_unusable(row)
         self.findings = self.monitor.observe(row)
         if self.monitor.is_sound:
@@ -69,7 +71,8 @@ def _facts(job: Job, evaluator: Evaluator) -> Facts:
         usual_learning_rate=usual_learning_rate(plan.settings, job.model.config.hidden_size),
         start="trained" if plan.model.init_from else plan.model.weight_init,
         mask_rate=first.data.mask_rate,
-        epochs_per_step=first.batch.global_batch_size / job.data.samples_per_epoch,
+        phases=phase_facts(plan.phases, job.inputs.blends),
+        overlap=overlap_of(job.inputs.blends, job.data.tokenizer),
         unigram_loss=float(-(counts @ evaluator.unigram[: len(counts)]) / max(1, counts.sum())),
         eval_sets=tuple(job.data.eval_sets),
         has_eval_data=bool(first.data.eval_data),
