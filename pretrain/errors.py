@@ -1,8 +1,13 @@
 """The errors that reach users as one line, without a traceback."""
 
+from pretrain.privacy import without_secrets
+
 
 class UserError(Exception):
     """Bad input or a bad environment. The message names the cause and, where there is one, the fix."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class DivergedError(UserError):

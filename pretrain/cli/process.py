@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from pretrain.errors import UserError
 from pretrain.os_errors import in_words
+from pretrain.privacy import hide_secrets_in_logs
 from pretrain.run.supervision import signals
 
 if TYPE_CHECKING:
@@ -89,6 +90,7 @@ def _one_line(error: Exception) -> str:
 def _log_from_rank_zero(group: "Group") -> None:
     from pretrain.parallel.log_lines import LogLines
 
+    hide_secrets_in_logs()
     log = logging.getLogger("pretrain")
     log.addHandler(LogLines(group))
     log.setLevel(logging.INFO)

@@ -14,6 +14,7 @@ from pretrain.model.io.huggingface import is_classifier, load_classifier, save_s
 from pretrain.model.io.onnx_export import write_onnx
 from pretrain.parallel import Group
 from pretrain.store.files import write_text
+from pretrain.store.lineage import exported_lineage, write_lineage
 from pretrain.store.locate import SavedModel
 
 
@@ -43,6 +44,7 @@ def write_export(source: SavedModel, settings: ExportSettings) -> str:
             check = verification.check_onnx(model, folder / "model.onnx", settings.head)
         else:
             check = verification.check_stock(model, folder)
+        write_lineage(folder, exported_lineage(source))
         write_text(folder / "README.md", model_card(model, new, source, settings, steps))
     step = f", step {source.record['step']}," if source.record else ""
     step = f", as the mean of steps {', '.join(map(str, steps))}," if steps else step

@@ -60,7 +60,7 @@ def hyperparameters(settings: Mapping[str, Any], scores: Sequence[str]) -> Summa
     experiment = api_pb2.Experiment(metric_infos=[{"name": {"tag": tag}} for tag in results])
     session = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time())
     for name in _HYPERPARAMETERS:
-        if (value := settings[name]) is None:
+        if (value := settings.get(name)) is None:
             continue
         if isinstance(value, str):
             experiment.hparam_infos.add(name=name, type=api_pb2.DATA_TYPE_STRING)

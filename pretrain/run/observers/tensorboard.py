@@ -9,6 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from pretrain.privacy import public_settings
 from pretrain.run.job import Job
 from pretrain.run.metric_rows import Row, chart_values, is_evaluated
 from pretrain.run.observers import Observer, dashboard
@@ -39,14 +40,13 @@ class TensorBoard(Observer):
         self._file = self._path.open("wb", buffering=0)
         self._write(Event(wall_time=time.time(), step=step, file_version="brain.Event:2"))
 
-        settings = job.plan.settings | {"max_steps": job.plan.max_steps}
+        settings = public_settings(job.plan.settings | {"max_steps": job.plan.max_steps})  # people upload event files
         if not last:
             loss, charts = job.objective.loss_names[0], job.objective.charts()
             charts |= {"pair_accuracy": "Minimal pairs right"} if job.inputs.minimal_pairs else {}
             self._add(step, dashboard.layout(loss, charts, list(job.data.eval_sets), settings["precision"] == "fp16"))
             self._add(step, dashboard.hyperparameters(settings, [loss, *charts][:2]))
-        given = {name: value for name, value in settings.items() if value not in (None, [])}
-        self._add(step, dashboard.table("settings", given | {"ranks": job.group.size}))
+        self._add(step, dashboard.table("settings", settings | {"ranks": job.group.size}))
 
     def before_training(self, scores: Row) -> None:
         self._add_scalars({"step": 0, **scores})
