@@ -138,7 +138,7 @@ def _close_folder(folder: RunFolder, job: Job, evaluator: Evaluator, health: Hea
 
 
 def _way_back(folder: RunFolder, health: Health) -> str:
-    if step := retention.last_healthy(folder, health.healthy_step):
+    if step := checkpoints.last_healthy(folder, health.healthy_step):
         return (
             f"The last healthy checkpoint is {checkpoints.path_of(folder, step)}: "
             f"go back to it with --resume-from {step} and a lower --learning-rate"

@@ -63,6 +63,11 @@ def steps_in(folder: RunFolder) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
+def last_healthy(folder: RunFolder, healthy_step: int) -> int | None:
+    """A sound loss at step N shows that the weights of step N - 1 were healthy, and says nothing of later ones."""
+    return max((step for step in steps_in(folder) if step < healthy_step), default=None)
+
+
 def newest(folder: RunFolder) -> Checkpoint | None:
     """The latest checkpoint that is whole. Changes nothing on the disk."""
     steps = steps_in(folder)

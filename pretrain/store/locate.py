@@ -61,9 +61,19 @@ def _in_run(run: RunFolder, state: str, reached: int | None, step: int | None, o
         raise UserError(f"the run in {run.path} has not finished ({state}): finish it{other}")
     if (checkpoint := checkpoints.newest(run)) is None:
         raise UserError(f"the run in {run.path} ({state}) has no checkpoint")
+    _refuse_diverged(run, checkpoint)
     why = "has no model/" if state == "finished" else f"has not finished ({state})"
     log.warning("the run in %s %s: using its checkpoint of step %d", run.path, why, checkpoint.step)
     return _of(checkpoint)
+
+
+def _refuse_diverged(run: RunFolder, checkpoint: Checkpoint) -> None:
+    """A run writes no model of such weights, so its folder does not stand for them. Their own path still does."""
+    health = checkpoint.record["observers"].get("health", {})
+    if health.get("unusable") or health.get("monitor", {}).get("diverged", {}).get("active"):
+        step = checkpoints.last_healthy(run, health["healthy_step"])
+        way = f"the last healthy one is {checkpoints.path_of(run, step)}" if step else "none is known to be healthy"
+        raise UserError(f"the run in {run.path} has diverged, so name one of its checkpoints instead: {way}")
 
 
 def _finished(run: RunFolder, step: int) -> SavedModel:

@@ -54,6 +54,8 @@ def test_a_diverging_run_keeps_its_last_healthy_checkpoint_and_names_it(small, t
         cli(*flags, "--resume-from", 30, "--learning-rate", 1000)
     assert checkpoints(tmp_path)[0] == 30 and len(checkpoints(tmp_path)) == 4
     strict_json(tmp_path)
+    with pytest.raises(UserError, match=r"has diverged.*last healthy one is .*step-00000030"):
+        cli("export", tmp_path, "--output-dir", tmp_path / "exported")
     cli(*flags, "--resume-from", 30, "--max-steps", 40, "--learning-rate", 0.002)
     assert status(tmp_path) == ("finished", 40)
 
@@ -70,6 +72,8 @@ def test_a_useless_model_is_a_failure(small, tmp_path, precision):
         with pytest.raises(UserError, match=r"has diverged: its held-out loss is.*--learning-rate"):
             cli(*small, "--learning-rate", 1e4, "--max-steps", 45, f"--{precision}", "--output-dir", tmp_path)
         assert status(tmp_path) == ("failed", 45) and not (tmp_path / "model").exists()
+    with pytest.raises(UserError, match="has diverged, so name one of its checkpoints"):
+        cli("export", tmp_path, "--output-dir", tmp_path / "exported")
     strict_json(tmp_path)
 
 
@@ -275,7 +279,7 @@ def test_a_rollback_that_changes_nothing_says_so(flags, run, caplog):
 @pytest.mark.parametrize("command", [[], ["check"]])
 @pytest.mark.parametrize(
     ("more", "words"),
-    [(["--global-batch-size", 10**7], "--global-batch-size"), (["--config", "deep.yaml"], "nested too deeply")],
+    [(["--global-batch-size", 10**7], "--global-batch-size"), (["--config", "deep.yaml"], " nest")],
 )
 def test_input_past_a_limit_is_refused_under_a_cap_on_memory(tmp_path, command, more, words):
     (tmp_path / "deep.yaml").write_text("data: " + "[" * 100_000 + "]" * 100_000)

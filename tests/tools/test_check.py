@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.commands.check import memory, ranks, timing
+from pretrain.commands.check import memory, ranks, storage, timing
 from pretrain.commands.check.schedule import Schedule
 from pretrain.config.settings import OutputSettings
 from pretrain.engines.autograd import AutogradEngine
@@ -165,6 +165,13 @@ def test_a_forgotten_srun_is_pointed_out(check, monkeypatch, caplog):
     monkeypatch.setenv("SLURM_NTASKS", "8")
     check()
     assert "Slurm has granted 8 tasks, but this command has 1" in caplog.text
+
+
+def test_a_folder_that_a_node_cannot_see_is_refused(check, monkeypatch):
+    real = storage.try_saving
+    monkeypatch.setattr(storage, "try_saving", lambda *each: real(*each)._replace(unseen_by=["node-2"]))
+    with pytest.raises(UserError, match=r"node-2 cannot see .*all nodes share"):
+        check()
 
 
 def test_a_slurm_that_does_not_schedule_memory_sets_no_limit(check, monkeypatch):

@@ -105,7 +105,10 @@ def _rehearse(
     written = f"a checkpoint is {size(saving.bytes)}, written in {duration(saving.write_seconds)}"
     _say(group, "Disk", f"{written}; the run needs {size(needed)} of {size(free)} free")
     if saving.unseen_by:
-        log.warning("%s cannot see %s, so the run could not resume there", ", ".join(saving.unseen_by), place)
+        raise UserError(
+            f"{', '.join(saving.unseen_by)} cannot see {place}, so the run could not be resumed or requeued: "
+            "choose an --output-dir that all nodes share"
+        )
 
     parts = {
         counted(schedule.steps, "step"): schedule.steps * step_seconds,

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 
 from pretrain.plan.plan import Plan
-from pretrain.store.checkpoints import RECORD, Checkpoint, DamagedCheckpoint, path_of, steps_in
+from pretrain.store.checkpoints import RECORD, Checkpoint, DamagedCheckpoint, last_healthy, path_of, steps_in
 from pretrain.store.run_folder import RunFolder
 
 
@@ -28,11 +28,6 @@ def prune(folder: RunFolder, keep_last: int) -> None:
             continue  # someone has put a file of their own there
         path.rename(path.with_name(f".{path.name}.tmp"))  # so that a crash cannot leave half of one under its name
     remove_leftovers(folder)
-
-
-def last_healthy(folder: RunFolder, healthy_step: int) -> int | None:
-    """A sound loss at step N shows that the weights of step N - 1 were healthy, and says nothing of later ones."""
-    return max((step for step in steps_in(folder) if step < healthy_step), default=None)
 
 
 def readable(folder: RunFolder) -> dict[int, Checkpoint]:

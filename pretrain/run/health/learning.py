@@ -195,7 +195,8 @@ class Overfitting(Rule):
         return Problem(
             f"after {epochs:.0f} epochs the training loss is {trend.level:.2f}, but the held-out loss is "
             f"{held_out:.2f} (best: {self.best:.2f} at step {self.best_step})",
-            "Add text, train for fewer epochs, or raise --dropout. The best step's checkpoint is kept.",
+            "Add text, train for fewer epochs, or raise --dropout. The best step's checkpoint is kept: export, "
+            "evaluate and finetune take it with --step.",
         )
 
 
