@@ -77,7 +77,7 @@ def ranges(starts: Ints | int, lengths: Ints) -> Ints:
 def distinct(values: NDArray[Any]) -> NDArray[Any]:
     """In ascending order. `np.unique` hashes, which is ten times slower."""
     values = np.sort(values)
-    return values[np.append(True, values[1:] != values[:-1])[: len(values)]]
+    return values.compress(np.append(True, values[1:] != values[:-1])[: len(values)])
 
 
 def find(values: Keys, ascending: Keys) -> tuple[Flags, Ints]:
