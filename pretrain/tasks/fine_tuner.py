@@ -67,7 +67,7 @@ class FineTuner:
             names = {"train": "training"}
             *first, last = (f"{data.texts.truncated} {names.get(name, name)}" for name, data in self.data.items())
             counts = " and ".join(filter(None, [", ".join(first), last]))
-            log.warning("%s examples are cut to %d tokens", counts, start.max_length)
+            log.warning("%s examples are cut to %d tokens for %s", counts, start.max_length, start.location)
 
     def fit(self, rate: float, seed: int) -> Fit:
         """The dev and test examples are answered once, after the last step."""
@@ -82,7 +82,16 @@ class FineTuner:
         return Fit(predictions, model.cpu())
 
     def statistics(self, fit: Fit, split: str) -> Statistics:
-        return self.task.statistics(self.task.splits[split], fit.predictions[split])
+        """Of the examples that count, which excludes copies of those of other splits."""
+        examples = self.task.splits[split]
+        every = self.task.statistics(examples, fit.predictions[split])
+        return every[examples.scored] if examples.seen else every
+
+    def whole_test(self, fit: Fit) -> dict[str, Any]:
+        """The scores on all of the test file, if some of it has been seen."""
+        if not (test := self.task.splits["test"]).seen:
+            return {}
+        return {"whole_test": self.task.scores(self.task.statistics(test, fit.predictions["test"]))}
 
     def test(self, fit: Fit, seed: int) -> Statistics:
         """It also logs the seed's score, and warns if the model has learned nothing."""

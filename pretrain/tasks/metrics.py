@@ -2,13 +2,34 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Statistics = NDArray[Any]  # [examples, ...]
+Floats = NDArray[np.float64]
+
+
+def _sum(statistics: Statistics) -> Floats:
+    totals: Floats = statistics.sum(0, dtype=np.float64)
+    return totals
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A score that follows from totals over the examples, so that leaving examples out is a subtraction."""
+
+    of_totals: Callable[[Floats], float]
+    # Given the totals and the number of examples: what one more example could add. The worst and best are among them.
+    extremes: Callable[[Floats, int], Sequence[Floats]]
+    totals: Callable[[Statistics], Floats] = _sum
+    # Given the totals: two others, whose scores are as far down and up as this one can be biased.
+    unbiased: Callable[[Floats], tuple[Floats, Floats]] = lambda totals: (totals, totals)
+
+    def __call__(self, statistics: Statistics) -> float:
+        return self.of_totals(self.totals(statistics))
 
 
 @dataclass(frozen=True)
@@ -28,11 +49,18 @@ class Metric:
 
 
 def mean_of_column(name: str, column: int) -> Metric:
-    """For a score that each example has by itself."""
-    return Metric(name, lambda statistics: float(statistics.mean(0)[column]))
+    """For a score from 0 to 1 that each example has by itself."""
+    mean = Ratio(
+        lambda totals: float(totals[0] / totals[1]),
+        lambda *_: [np.array([0.0, 1.0]), np.array([1.0, 1.0])],
+        lambda statistics: np.array([statistics[:, column].sum(), len(statistics)], np.float64),
+    )
+    return Metric(name, mean)
 
 
 # Of counts, [examples, labels + 1, 3]: how often each label is right, guessed and actual. The last row counts answers.
+
+_RIGHT, _WRONG, _MISSED, _FALSE = np.array([[1.0, 1, 1], [0, 1, 1], [0, 0, 1], [0, 1, 0]])
 
 
 def f1_by_name(names: Sequence[str], counts: Statistics) -> dict[str, Any]:
@@ -40,49 +68,83 @@ def f1_by_name(names: Sequence[str], counts: Statistics) -> dict[str, Any]:
     return {name: _f1_scores(*row) | {"support": row[2]} for name, row in zip(names, totals, strict=True)}
 
 
-def _f1_scores(right: int, guessed: int, actual: int) -> dict[str, float]:
+def _f1_scores(right: float, guessed: float, actual: float) -> dict[str, float]:
     return {
-        "f1": 2 * right / max(1, guessed + actual),
-        "precision": right / max(1, guessed),
-        "recall": right / max(1, actual),
+        "f1": 2 * right / (guessed + actual or 1),
+        "precision": right / (guessed or 1),
+        "recall": right / (actual or 1),
     }
 
 
-def _micro_average(name: str) -> Metric:
-    return Metric(name, lambda counts: _f1_scores(*counts.sum(0)[:-1].sum(0).tolist())[name])
+def _pooled(name: str, rows: slice, errors: Sequence[Floats] = (_WRONG,)) -> Ratio:
+    """F1, precision or recall of these rows together."""
+
+    def extremes(totals: Floats, examples: int) -> list[Floats]:
+        return [outcome * max(1.0, totals[2] / examples) for outcome in (_RIGHT, *errors)]
+
+    return Ratio(lambda totals: _f1_scores(*totals.tolist())[name], extremes, lambda counts: _sum(counts)[rows].sum(0))
 
 
-def _macro_f1(totals: NDArray[Any]) -> float:
+def _macro_f1(totals: Floats) -> float:
     """Of [labels, 3]. It is the mean over the labels that are guessed or actual."""
-    right, guessed, actual = totals[totals.any(1)].T
+    right, guessed, actual = totals[totals[:, 1] + totals[:, 2] > 0].T
     return float(np.mean(2 * right / (guessed + actual))) if len(right) else 0.0
 
 
-F1, PRECISION, RECALL = map(_micro_average, ("f1", "precision", "recall"))
-MACRO_F1 = Metric("macro_f1", lambda counts: _macro_f1(counts.sum(0)[:-1]))
-ACCURACY = Metric("accuracy", lambda counts: float(counts[:, -1, 0].sum() / counts[:, -1, 2].sum()))
+def _in_one_label(totals: Floats, examples: int) -> list[Floats]:
+    """The rarest label is found or missed, or an average example is."""
+    rarest = np.arange(len(totals)) == totals[:, 1:].sum(1).argmin()
+    return [np.outer(labels, outcome) for labels in (rarest, totals[:, 2] / examples) for outcome in (_RIGHT, _MISSED)]
+
+
+def _with_every_label(totals: Floats) -> tuple[Floats, Floats]:
+    """A label that the test lacks may have any F1. The F1 of a few examples is too low, by about 0.4 right answers."""
+    return totals + 1e-9 * _MISSED, totals + max(0.0, 0.4 - 0.8 / len(totals)) * _RIGHT
+
+
+F1, PRECISION, RECALL = (Metric(name, _pooled(name, slice(-1))) for name in ("f1", "precision", "recall"))
+MACRO_F1 = Metric("macro_f1", Ratio(_macro_f1, _in_one_label, lambda counts: _sum(counts)[:-1], _with_every_label))
+ACCURACY = Metric("accuracy", _pooled("recall", slice(-1, None)))
 
 
 # Of classes, [examples, 2]: the true one and the guess.
 
 
-def _class_totals(classes: Statistics) -> NDArray[np.float64]:
-    """[classes, 3]: how often each is right, guessed and actual."""
-    (truth, guesses), count = classes.T, max(2, classes.max() + 1)
-    columns = [np.bincount(each, minlength=count) for each in (truth[truth == guesses], guesses, truth)]
-    return np.stack(columns, 1).astype(np.float64)
+def class_counts(count: int, classes: Statistics) -> Statistics:
+    """[1, count + 1, 3]: the counts of all examples, as if they were one."""
+    truth, guesses = classes.T
+    totals = np.stack([np.bincount(each, minlength=count) for each in (truth[truth == guesses], guesses, truth)], 1)
+    return np.vstack([totals, totals.sum(0)])[None]
 
 
-def _matthews(classes: Statistics) -> float:
-    (right, guessed, actual), count = _class_totals(classes).T, len(classes)
-    spread = np.sqrt((count**2 - actual @ actual) * (count**2 - guessed @ guessed))
-    return float((count * right.sum() - actual @ guessed) / spread) if spread else 0.0
+def _matthews(totals: Floats) -> float:
+    (right, guessed, actual), count = totals.T, totals[:, 2].sum()
+    squares = (count**2 - actual @ actual) * (count**2 - guessed @ guessed)
+    has_spread = min(np.count_nonzero(actual), np.count_nonzero(guessed)) > 1
+    return float((count * right.sum() - actual @ guessed) / math.sqrt(squares)) if has_spread else 0.0
 
 
-CLASS_ACCURACY = Metric("accuracy", lambda classes: float(np.mean(classes[:, 0] == classes[:, 1])))
-SECOND_CLASS_F1 = Metric("f1", lambda classes: _f1_scores(*_class_totals(classes)[1].tolist())["f1"])
-CLASS_MACRO_F1 = Metric("macro_f1", lambda classes: _macro_f1(_class_totals(classes)))
-MATTHEWS = Metric("matthews", _matthews, bounds=(-1.0, 1.0))
+def _in_rarest_class(totals: Floats, _examples: int) -> list[Floats]:
+    """It is found, or taken for the commonest class, or the other way round."""
+    classes = np.argsort(totals.sum(1), kind="stable")[[0, -1]]
+    added = np.zeros((3, *totals.shape))
+    added[:, classes] = [_RIGHT, np.zeros(3)], [_MISSED, _FALSE], [_FALSE, _MISSED]
+    return list(added)
+
+
+def class_metrics(count: int, positive: int | None) -> list[Metric]:
+    """`f1` is that of the `positive` class, if there is one."""
+
+    def of_classes(metric: Metric) -> Metric:
+        ratio = metric.compute
+        assert isinstance(ratio, Ratio)
+        return replace(metric, compute=replace(ratio, totals=lambda each: ratio.totals(class_counts(count, each))))
+
+    matthews = Ratio(_matthews, _in_rarest_class, lambda counts: _sum(counts)[:-1])
+    f1 = [] if positive is None else [Metric("f1", _pooled("f1", slice(positive, positive + 1), [_MISSED]))]
+    return [of_classes(each) for each in (ACCURACY, *f1, MACRO_F1, Metric("matthews", matthews, bounds=(-1.0, 1.0)))]
+
+
 MAJORITY_ACCURACY = Metric("majority_accuracy", lambda classes: float(np.bincount(classes[:, 0]).max() / len(classes)))
 
 

@@ -1,7 +1,7 @@
 """A task joins a reader of labelled files, a `Head` and its `Metric`s. One loop fine-tunes and scores every task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -47,9 +47,24 @@ class Task(ABC):
             raise UserError(f"--metric {name}: this task has {', '.join(by_name)}")
         return by_name[name] if name else self.metrics[0]
 
+    def describe_model(self, start: Start) -> dict[str, Any]:
+        """What the result says of how this model answers."""
+        return {}
+
     def targets(self, examples: Examples) -> NDArray[Any]:
         """As the head's loss takes them."""
         return np.array(examples.targets)
+
+    def questions(self, examples: Examples) -> list[list[Sequence[str]]]:
+        """What each example asks, as one or more texts or pairs of texts. Copies are found by these."""
+        if examples.passages:
+            judged = zip(examples.inputs, examples.targets, strict=True)
+            return [[(query, examples.passages[number]) for number, grade in own if grade] for (query,), own in judged]
+        return [[(" ".join(texts),) if self.name == "tags" else texts] for texts in examples.inputs]
+
+    def kinds(self, examples: Examples) -> Sequence[Collection[Hashable]]:
+        """Each example's classes, labels or tags, of which a held-out part should have its share."""
+        return examples.targets if self.name == "tags" else [()] * len(examples)
 
     def tokenize(self, examples: Examples, start: Start) -> Tokenized:
         texts = self.head.encode(examples.inputs, start)

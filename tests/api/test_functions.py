@@ -94,10 +94,11 @@ def test_evaluate_and_compare_give_what_the_commands_print(model, tmp_path, caps
     result = pretrain.evaluate(model=model, **keywords(flags))
     assert result.to_dict() == printed(capsys, "evaluate", model, *flags) and not result.model_extra
     flags = [*test_search.task(tmp_path)[2:], "--epochs", 0]
-    result = pretrain.compare(model, model, **keywords(flags))
-    assert result.to_dict() == printed(capsys, "compare", model, model, *flags) and result.plot.is_file()
-    assert result == pretrain.compare([model] * 2, **keywords(flags)) and not result.models[1].model_extra
-    assert result == pretrain.compare(models=(model, model), **keywords(flags))
+    other = publish(tmp_path / "other", initializer_range=0.1)
+    result = pretrain.compare(model, other, **keywords(flags))
+    assert result.to_dict() == printed(capsys, "compare", model, other, *flags) and result.plot.is_file()
+    assert result == pretrain.compare([model, other], **keywords(flags)) and not result.models[1].model_extra
+    assert result == pretrain.compare(models=(model, other), **keywords(flags))
 
 
 @pytest.mark.parametrize(

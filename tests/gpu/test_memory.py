@@ -96,7 +96,7 @@ def test_answers_that_do_not_fit_come_in_smaller_micro_batches(simulated, tmp_pa
 
 
 def test_a_comparison_on_several_ranks_leaves_nothing_on_the_gpu(simulated, tmp_path):
-    models = [publish(tmp_path / name) for name in "ab"]
+    models = [publish(tmp_path / f"{spread}", initializer_range=spread) for spread in (0.1, 0.2)]
     flags = ["compare", *models, *test_finetune.task(tmp_path), "--epochs=0.2", "--seeds=2", "--precision=fp32"]
     group = Spy()  # its transport overlaps, so each trainer hooks the parameters
     assert dispatch([*map(str, flags), "--device=cuda"], group) == 0 and group.sent

@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from pretrain.commands.compare import kept
 from pretrain.errors import UserError
 from pretrain.tasks.fine_tuner import FineTuner
 from tests.helpers import SLOW_IF_SIMULATED, cli, hub_model, launch, shared
@@ -43,9 +44,13 @@ def test_each_model_is_judged_against_the_first(models, tmp_path, capsys, caplog
     caplog.set_level("INFO")
     (able, blind), flags = models, [*task(tmp_path), "--epochs", 10]
     outputs = ["--output-dir", tmp_path / "out", "--predictions", tmp_path / "answers.jsonl"]
-    result = printed(capsys, "compare", able, blind, able, *flags, *outputs)
+    twin = shutil.copytree(able, tmp_path / "twin")
+    weights = load_file(twin / "model.safetensors")
+    weights["bert.embeddings.position_embeddings.weight"][-1] += 1  # which no example is long enough to use
+    save_file(weights, twin / "model.safetensors", {"format": "pt"})
+    result = printed(capsys, "compare", able, blind, twin, *flags, *outputs)
     first, worse, same = result["models"]
-    assert [each["model"] for each in result["models"]] == list(map(str, (able, blind, able)))
+    assert [each["model"] for each in result["models"]] == list(map(str, (able, blind, twin)))
     assert "verdict" not in first and (worse["verdict"], same["verdict"]) == ("worse", "unclear")
     assert worse["difference"] == pytest.approx(worse["mean"] - first["mean"], abs=1e-5) and same["difference"] == 0
     assert worse["difference_interval"][0] < worse["difference"] < worse["difference_interval"][1] < 0
@@ -61,7 +66,7 @@ def test_each_model_is_judged_against_the_first(models, tmp_path, capsys, caplog
     # Another comparison in the same folder replaces nothing.
     turned = printed(capsys, "compare", blind, able, *flags, *outputs[:2])
     assert turned["models"][1]["verdict"] == "better" and turned["plot"].endswith("comparison-2.png")
-    assert printed(capsys, "compare", able, blind, able, *flags, *outputs[:2]) == result
+    assert printed(capsys, "compare", able, blind, twin, *flags, *outputs[:2]) == result
     alone = printed(capsys, "compare", blind, able, *flags, *outputs[:2], "--seeds", 1)
     assert alone["models"][1]["verdict"] == "unclear" and "one seed cannot show" in caplog.text
 
@@ -116,6 +121,8 @@ def test_it_resumes_and_never_takes_a_stale_result(models, fits, tmp_path, capsy
     for name in ("train.jsonl", "test.jsonl"):
         (tmp_path / name).write_text((tmp_path / name).read_text().replace('"the ', '"and ', 1))
         assert done_anew()[1] == 4
+    monkeypatch.setattr(kept, "_CODE", "another commit of the same version")
+    assert done_anew()[1] == 4
     for path in (tmp_path / "cache" / "finetunes").iterdir():
         path.write_bytes(path.read_bytes()[: random.Random(path.name).randrange(200)])
     assert done_anew()[1] == 4
@@ -128,6 +135,7 @@ def _interrupt():
 def test_bad_input_is_refused_before_any_fine_tune(models, fits, tmp_path):
     for arguments, message in [
         (models[:1], "at least two"),
+        ([*models, shutil.copytree(models[0], tmp_path / "copy")], "copy is the same model as the baseline"),
         ([*models, tmp_path], "holds no config.json"),
         ([*models, "--output-dir", tmp_path / "train.jsonl"], "cannot write in"),
         ([*models, "--predictions", tmp_path / "train.jsonl"], "already exists"),

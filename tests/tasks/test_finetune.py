@@ -30,10 +30,10 @@ FILLER = ["the", "is", "of", "in", "and", "a"]
 
 
 def examples(count, seed, label=WORDS.__getitem__):
-    """The label follows from one word of the second text."""
+    """The label follows from one word of the second text. Rows of different seeds are all but never the same."""
     rng = random.Random(seed)
     for _ in range(count):
-        kind, first = rng.randrange(3), " ".join(rng.choices(FILLER, k=rng.randint(1, 6)))
+        kind, first = rng.randrange(3), " ".join(rng.choices(FILLER, k=rng.randint(5, 8)))
         yield {"sentence1": first, "sentence2": f"{rng.choice(FILLER)} {WORDS[kind]}", "label": label(kind)}
 
 
@@ -69,7 +69,8 @@ def test_a_score_of_any_scale_is_learned_and_saved(tmp_path, capsys):
         return 5000.5 + 300 * kind
 
     model, saved = publish(tmp_path / "model", initializer_range=0.05), tmp_path / "saved"
-    result = printed(capsys, "finetune", model, *task(tmp_path, label=price), "--epochs", 16, "--output-dir", saved)
+    flags = [*task(tmp_path, label=price), "--task", "score", "--epochs", 16, "--output-dir", saved]
+    result = printed(capsys, "finetune", model, *flags)
     assert result["pearson"] > 0.95 and result["rmse"] < 100 and result["accuracy"] is None
     logits, _ = stock_answers(saved, rows := list(examples(41, "test", price)))
     errors = logits[:, 0].numpy() - [row["label"] for row in rows]

@@ -6,32 +6,49 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from pretrain.commands.compare.intervals import Measured, interval
+from pretrain.commands.compare.intervals import Jackknifed, Measured, interval
 from pretrain.tasks.fine_tuner import Fit
-from pretrain.tasks.metrics import Metric
+from pretrain.tasks.metrics import Metric, mean_of_column
 from pretrain.tasks.tuning import tune
+
+MEAN, UNBOUNDED = mean_of_column("mean", 0), Metric("error", np.mean, bounds=(0, np.inf))
 
 
 def measured(outcomes):
     """As `Measured.of` gives it for a mean, but quickly. `outcomes` is [seeds, examples]."""
-    return Measured(outcomes.mean(1), (outcomes.sum(1, keepdims=True) - outcomes) / (outcomes.shape[1] - 1))
+
+    def jackknifed(*added):
+        each = np.hstack([outcomes, np.tile(added, (len(outcomes), 1))])
+        return Jackknifed(each.mean(1), (each.sum(1, keepdims=True) - each) / (each.shape[1] - 1))
+
+    return Measured(MEAN, jackknifed(), (jackknifed(0), jackknifed(1)))
 
 
-def test_without_seeds_it_is_the_paired_t_interval():
+def measure(outcomes, metric=None, groups=None):
+    return Measured.of(outcomes[..., None], metric or MEAN, np.arange(outcomes.shape[1]) if groups is None else groups)
+
+
+@pytest.mark.parametrize(("right", "rows"), [(20, 20), (19, 20), (0, 20), (10, 20), (99, 100), (300, 390)])
+def test_for_an_accuracy_it_is_clopper_and_pearsons_interval(right, rows):
+    ours = interval(measure(1.0 * (np.arange(rows) < right)[None]))
+    assert ours == pytest.approx(tuple(scipy.stats.binomtest(right, rows).proportion_ci()), abs=1e-6)
+
+
+def test_without_seeds_or_bounds_a_difference_has_the_paired_t_interval():
     first, second = np.random.default_rng(0).random((2, 1, 50))
-    ours = interval(*(Measured.of(each, np.mean, np.arange(50)) for each in (second, first)))
+    ours = interval(*(measure(each, UNBOUNDED) for each in (second, first)))
     assert ours == pytest.approx(tuple(scipy.stats.ttest_rel(second[0], first[0]).confidence_interval()))
 
 
 def test_with_examples_that_agree_it_is_welchs_interval():
     first, second = np.array([0.5, 0.6, 0.52]), np.array([0.7, 0.71, 0.69])
-    ours = interval(*(measured(np.tile(each[:, None], 20)) for each in (second, first)))
+    ours = interval(*(measure(np.tile(each[:, None], 20), UNBOUNDED) for each in (second, first)))
     assert ours == pytest.approx(tuple(scipy.stats.ttest_ind(second, first, equal_var=False).confidence_interval()))
 
 
 def test_copies_of_an_example_in_one_group_add_no_certainty():
     outcomes = np.random.default_rng(0).random((3, 30))
-    copies = Measured.of(outcomes.repeat(5, 1), np.mean, np.arange(30).repeat(5))
+    copies = measure(outcomes.repeat(5, 1), groups=np.arange(30).repeat(5))
     assert interval(copies) == pytest.approx(interval(measured(outcomes)))
 
 

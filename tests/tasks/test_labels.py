@@ -24,7 +24,12 @@ def task(folder):
         rng, rows = random.Random(name), [{"text": "a", "labels": ["rare"]}] * (name == "test")
         for _ in range(count):
             labels = [word for word in WORDS if rng.random() < 0.45]
-            rows.append({"text": " ".join([*rng.choices(FILLER, k=2), *labels]), "labels": labels})
+            rows.append(
+                {
+                    "text": " ".join([*rng.choices(FILLER, k=1), "the" if name == "train" else "of", *labels]),
+                    "labels": labels,
+                }
+            )
         (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     return ["--train", folder / "train.jsonl", "--test", folder / "test.jsonl", "--learning-rate", 0.004]
 

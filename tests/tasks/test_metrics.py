@@ -22,9 +22,7 @@ def pairs_below(limit):
 def test_class_metrics(case):
     classes, pairs = case
     truth, guesses = np.array(pairs).T
-    ours = scores(
-        truth, guesses, metrics.CLASS_ACCURACY, metrics.SECOND_CLASS_F1, metrics.CLASS_MACRO_F1, metrics.MATTHEWS
-    )
+    ours = scores(truth, guesses, *metrics.class_metrics(classes, 1))
 
     def f1(label):
         hits = pairs.count((label, label))

@@ -33,7 +33,8 @@ def rows(count, seed):
     for _ in range(count):
         kind = rng.randrange(12)
         passage = " ".join([WORDS[kind], *rng.choices(WORDS[24:], k=rng.randint(1, 5))])
-        yield {"query": f"{WORDS[12 + kind]} {rng.choice('abc')}", "passage": passage, "relevance": rng.randint(1, 3)}
+        query = f"{WORDS[12 + kind]} {rng.choice('def' if seed == 'test' else 'abc')}"
+        yield {"query": query, "passage": passage, "relevance": rng.randint(1, 3)}
 
 
 def task(folder, train=128):

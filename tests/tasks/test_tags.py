@@ -38,8 +38,10 @@ def sentences(count, seed, longest=4):
 
 
 def task(folder, longest=4):
+    trained = list(sentences(96, "train", longest))
     for name, count in (("train", 96), ("test", 21)):
-        lines = ("".join(f"{word}\t{tag}\n" for word, tag in each) for each in sentences(count, name, longest))
+        own = (each for each in sentences(count, name, longest) if name == "train" or each not in trained)
+        lines = ("".join(f"{word}\t{tag}\n" for word, tag in each) for each in own)
         (folder / f"{name}.tsv").write_text("\n".join(lines))
     return ["--train", folder / "train.tsv", "--test", folder / "test.tsv", "--learning-rate", 0.004]
 

@@ -46,6 +46,9 @@ class ComparedModel(Result):
 
     model: str
     step: int | None = None
+    in_corpus: float | None = None
+    """The share of the test's passages that the model was pretrained on, if it is a run whose corpus is at hand."""
+    ranked_by: str | None = None
     mean: float
     interval: tuple[float, float]
     difference: float | None = None
@@ -57,6 +60,8 @@ class ComparedModel(Result):
     tuning: list[list[Row]]
     means: dict[str, float]
     """Of all the task's scores."""
+    whole_test: dict[str, float] | None = None
+    """The same with the `test_seen` examples too, where there are any."""
 
 
 class CompareResult(Result):
@@ -67,7 +72,12 @@ class CompareResult(Result):
     seeds: list[int]
     train_examples: int | None = None
     dev_examples: int | None = None
+    dev_seen: int | None = None
     test_examples: int
+    test_seen: int
+    """Those that are copies of training examples. The scores leave them out, unless there are no others."""
+    test_passages: int | None = None
+    positive_class: str | None = None
     plot: Path
 
 

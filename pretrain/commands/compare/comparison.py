@@ -6,12 +6,14 @@ import logging
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
+from pretrain.cli.saving import save_all
 from pretrain.commands.compare import CompareSettings
 from pretrain.commands.compare.intervals import Measured, interval
 from pretrain.commands.compare.kept import Kept
@@ -20,13 +22,16 @@ from pretrain.data.cache import cache_folder
 from pretrain.errors import DivergedError, UserError
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
+from pretrain.plan.corpus_overlap import share_of_texts
 from pretrain.store.digests import digest
-from pretrain.store.files import write_json
-from pretrain.store.locate import agree_on_source
+from pretrain.store.files import new_file, write_json
+from pretrain.store.locate import SavedModel, agree_on_source
+from pretrain.store.lock import locked
 from pretrain.tasks.fine_tuner import FineTuner
 from pretrain.tasks.kinds.table import open_task
 from pretrain.tasks.metrics import Metric
-from pretrain.tasks.results import check_new, new_file, rounded, write_rows
+from pretrain.tasks.results import check_new, rounded, write_rows
+from pretrain.tasks.splits import sizes
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import Task
 from pretrain.tasks.tuning import tune
@@ -36,6 +41,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1  # of the result
 _FEWEST_GROUPS = 10  # of test examples, for a verdict
+_DESCRIBED = ("positive_class", "test_passages")  # what the result needs of a task's description
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,13 @@ class _Contender:
 
 
 def compare_models(settings: CompareSettings, group: Group) -> dict[str, Any]:
-    """Collective."""
-    sources = [agree_on_source(name, settings.step, group).describe() for name in settings.models]
+    """Collective. Jobs can share the cache, but --output-dir is for one at a time."""
+    with locked(settings.output_dir.expanduser(), group) if settings.output_dir else nullcontext():
+        return _compare(settings, group)
+
+
+def _compare(settings: CompareSettings, group: Group) -> dict[str, Any]:
+    saved = [agree_on_source(name, settings.step, group) for name in settings.models]
     group.stall_timeout = settings.stall_timeout
     device = take_device(settings.device, group, share=settings.share_gpus)
     cache, folder = cache_folder(settings.cache_dir, group), settings.output_dir and settings.output_dir.expanduser()
@@ -55,36 +66,67 @@ def compare_models(settings: CompareSettings, group: Group) -> dict[str, Any]:
         group.on_root(lambda: check_new(predictions, "--predictions", folder))
     task = open_task(settings, group)
     metric, doubt = task.metric(settings.metric), _doubt(task, settings)
-    # All are read first, so that a bad one does not wait for the others' fine-tunes.
-    starts = [Start(source["model"], settings, group, task.head.embeds_texts) for source in sources]
+    # All are read, and tokenize the examples, first, so that a bad one does not wait for the others' fine-tunes.
+    starts = [Start(each.location, settings, group, task.head.embeds_texts) for each in saved]
+    group.on_root(lambda: _check_different(starts, settings.models))
+    tuners = [FineTuner(task, start, settings, device, group) for start in starts]
+    sources = [each.describe() | _in_corpus(each, task, group) for each in saved]
     stores = [place / "finetunes" for place in (folder, cache) if place]
     group.on_root(lambda: _make(stores[0]))
     if doubt:
         log.warning("%s, so every verdict will be unclear", doubt)
 
     kept, contenders = Kept(stores), []
-    for source, start in zip(sources, starts, strict=True):
-        log.info("Model    %s", start.location)
-        contenders.append(_contend(source, FineTuner(task, start, settings, device, group), kept))
+    for source, tuner in zip(sources, tuners, strict=True):
+        log.info("Model    %s", tuner.start.location)
+        contenders.append(_contend(source, tuner, kept))
     first, *others = contenders
     models = [first.entry, *(each.entry | _against(each.measured, first.measured, metric, doubt) for each in others)]
     result = {"version": VERSION, "task": task.name, "metric": metric.name, "models": models}
     result["seeds"] = list(settings.all_seeds)
-    result |= {f"{name}_examples": len(each) for name, each in task.splits.items()}
+    result |= sizes(task.splits) | {name: task.description[name] for name in _DESCRIBED if name in task.description}
 
     log.info("\n%s\n", table(result, settings.models))
     if settings.epochs and not doubt and any(model.get("verdict") == "unclear" for model in models):
         log.info("More --seeds narrow the intervals, and the finished fine-tunes are used again")
     if kept.reused:
         log.info("%s had been done before", counted(kept.reused, "fine-tune"))
-    plot = group.on_root(lambda: _write(result, settings.models, folder or cache / "comparisons" / digest(result)[:16]))
-    log.info("The plot is in %s", plot)
-    if predictions:
-        group.on_root(lambda: write_rows(predictions, _answers(task, contenders, settings)))
-    return result | {"plot": plot}
+    place = folder or cache / "comparisons" / digest(result)[:16]
+    record = Path(group.on_root(lambda: str(_free_name(result, place))))
+    plot = record.with_suffix(".png")
+
+    def save_result() -> None:
+        place.mkdir(parents=True, exist_ok=True)
+        write_json(record, result)
+        if not plot.exists():
+            with new_file(plot) as scratch:
+                draw(result, settings.models, scratch)
+        log.info("The plot is in %s", plot)
+
+    def save_predictions() -> None:
+        if predictions:
+            write_rows(predictions, _answers(task, contenders, settings))
+
+    save_all(result, group, save_result, save_predictions)
+    return result | {"plot": str(plot)}
+
+
+def _check_different(starts: Sequence[Start], names: Sequence[str]) -> None:
+    for start, name in zip(starts[1:], names[1:], strict=True):
+        if start.fingerprint == starts[0].fingerprint:
+            raise UserError(f"{name} is the same model as the baseline {names[0]}, so there is nothing to compare")
+
+
+def _in_corpus(model: SavedModel, task: Task, group: Group) -> dict[str, float]:
+    """Collective. How much of the test's text the model was pretrained on, if that can be known."""
+    texts = dict.fromkeys(text for own in task.questions(task.splits["test"]) for each in own for text in each)
+    share = share_of_texts(model, list(texts), group)
+    return {} if share is None else {"in_corpus": rounded(share)}
 
 
 def _doubt(task: Task, settings: CompareSettings) -> str | None:
+    if len(task.splits["test"].seen) == len(task.splits["test"]):
+        return f"{settings.test} has no example that was not trained on"
     if settings.epochs and settings.seeds == 1:
         return "one seed cannot show how much seeds differ"
     if task.splits["test"].shuffled_groups().max() + 1 < _FEWEST_GROUPS:
@@ -102,21 +144,26 @@ def _contend(source: dict[str, Any], tuner: FineTuner, kept: Kept) -> _Contender
             raise DivergedError(f"{source['model']} with seed {seed}: {error}") from None
         tests.append(tuner.test(tuned[-1].fit, seed))
 
-    # Only a correlation can be undefined, when all answers are the same. It then counts as 0.
-    measured = Measured.of(tests, lambda each: metric.compute(each) or 0.0, task.splits["test"].shuffled_groups())
-    (low, high), (least, most) = interval(measured), metric.bounds
+    measured = Measured.of(tests, metric, task.splits["test"].shuffled_groups())
     figures = {
-        "mean": measured.mean,
-        "interval": [max(low, least), min(high, most)],
-        "scores": measured.scores.tolist(),
-        "means": {each.name: statistics.fmean(each.compute(test) or 0.0 for test in tests) for each in task.metrics},
+        "mean": measured.found.mean,
+        "interval": interval(measured),
+        "scores": measured.found.scores.tolist(),
+        "means": _means(task, [task.scores(test) for test in tests]),
     }
+    if task.splits["test"].seen:
+        figures["whole_test"] = _means(task, [tuner.whole_test(each.fit)["whole_test"] for each in tuned])
     rates = {"learning_rates": [each.rate for each in tuned], "tuning": [each.tuning() for each in tuned]}
-    return _Contender(source | rounded(figures) | rates, measured, [each.fit.predictions["test"] for each in tuned])
+    entry = source | task.describe_model(tuner.start) | rounded(figures) | rates
+    return _Contender(entry, measured, [each.fit.predictions["test"] for each in tuned])
+
+
+def _means(task: Task, scores: Sequence[dict[str, float | None]]) -> dict[str, float]:
+    return {metric.name: statistics.fmean(each[metric.name] or 0.0 for each in scores) for metric in task.metrics}
 
 
 def _against(model: Measured, first: Measured, metric: Metric, doubt: str | None) -> dict[str, Any]:
-    difference, bounds = rounded(model.mean - first.mean), rounded(interval(model, first))
+    difference, bounds = rounded(model.found.mean - first.found.mean), rounded(interval(model, first))
     merits = [metric.merit(bound) for bound in bounds]
     verdict = "unclear" if doubt else "better" if min(merits) > 0 else "worse" if max(merits) < 0 else "unclear"
     return {"difference": difference, "difference_interval": bounds, "verdict": verdict}
@@ -137,18 +184,12 @@ def _make(store: Path) -> None:
         raise UserError(f"cannot write in {store}: {error.strerror}; choose another --output-dir") from None
 
 
-def _write(result: dict[str, Any], names: Sequence[str], folder: Path) -> str:
-    """Returns the plot's path. A folder that holds another comparison gets comparison-2.json, and so on."""
-    for number in itertools.count(1):
-        record = folder / f"comparison{f'-{number}' * (number > 1)}.json"
-        plot = record.with_suffix(".png")
-        if not (record.exists() or plot.exists()):
-            folder.mkdir(parents=True, exist_ok=True)
-            write_json(record, result)
-        elif not (record.is_file() and record.read_bytes().split() == json.dumps(result, indent=2).encode().split()):
-            continue
-        if not plot.exists():
-            with new_file(plot) as scratch:
-                draw(result, names, scratch)
-        break
-    return str(plot)
+def _free_name(result: dict[str, Any], folder: Path) -> Path:
+    """A folder that holds another comparison gets comparison-2.json, and so on."""
+    text = json.dumps(result, indent=2).encode().split()
+    return next(
+        record
+        for record in (folder / f"comparison{f'-{number}' * (number > 1)}.json" for number in itertools.count(1))
+        if not (record.exists() or record.with_suffix(".png").exists())
+        or (record.is_file() and record.read_bytes().split() == text)
+    )

@@ -1,42 +1,39 @@
 """95% intervals for a mean score, and for the difference between two, over both seeds and test examples.
 
-The seeds' share of the variance is the spread of their scores. The examples' share comes from the jackknife, which
-needs no formula for a score, and which pairs two models by leaving out the same examples for both. Each share gets
-Student's t for its own degrees of freedom (Banerjee 1961). A bootstrap over so few seeds would be too narrow.
+The seeds' share of the variance is the spread of their scores, and gets Student's t for its own degrees of freedom
+(Banerjee 1961). The examples' share comes from the jackknife, which needs no formula for a score, and which pairs two
+models by leaving out the same examples for both. A bootstrap over so few seeds would be too narrow.
+
+The jackknife knows only the outcomes that the test has shown: with 20 of 20 right it finds no variance. So the lower
+end is computed with one more example, the worst that there could be, and the upper end with the best. Each end is a
+quantile of the beta distribution with that mean and variance. For an accuracy, this is Clopper and Pearson's interval.
+A correlation or an error has no worst example, and gets a t interval on Fisher's scale or on that of logarithms.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.special import stdtrit
+from scipy.special import betaincinv, stdtrit
 
 from pretrain.data.arrays import Ints
-
-Floats = NDArray[np.float64]
+from pretrain.tasks.metrics import Floats, Metric, Ratio, Statistics
 
 _MOST_FOLDS = 400
+_TAIL = 0.025
 
 
 @dataclass(frozen=True)
-class Measured:
-    """One model's scores."""
-
+class Jackknifed:
     scores: Floats  # [seeds]
     left_out: Floats  # [seeds, folds]: the score without each fold of the examples
 
     @classmethod
-    def of(cls, statistics: Sequence[NDArray[Any]], score: Callable[[NDArray[Any]], float], groups: Ints) -> "Measured":
-        """`statistics` has each seed's. `groups` numbers the examples' independent groups from 0, in random order."""
-        folds = groups % _MOST_FOLDS
-        rests = [folds != fold for fold in range(folds.max() + 1)] if folds.any() else [...]
-        return cls(
-            np.array([score(each) for each in statistics]),
-            np.array([[score(each[rest]) for rest in rests] for each in statistics]),
-        )
+    def of(cls, rows: Sequence[Sequence[float]]) -> "Jackknifed":
+        """Each seed's row has its score, and then those without each fold."""
+        table = np.array(rows)
+        return cls(table[:, 0], table[:, 1:])
 
     @property
     def mean(self) -> float:
@@ -55,17 +52,95 @@ class Measured:
         return max(float(self.scores.var(ddof=1)) / seeds, self.noise) if seeds > 1 else 0.0
 
 
+@dataclass(frozen=True)
+class Measured:
+    """One model's scores."""
+
+    metric: Metric
+    found: Jackknifed
+    extremes: tuple[Jackknifed, Jackknifed] | None  # with one more fold, the worst and the best
+    bias: tuple[float, float] = (0.0, 0.0)  # how much further the ends must reach. Two models share most of it
+
+    @classmethod
+    def of(cls, statistics: Sequence[Statistics], metric: Metric, groups: Ints) -> "Measured":
+        """`statistics` has each seed's. `groups` numbers the examples' independent groups from 0, in random order."""
+        folds = groups % _MOST_FOLDS
+        if not isinstance(ratio := metric.compute, Ratio):
+            # Only a correlation can be undefined, when all answers are the same. It then counts as 0.
+            rests = [folds != fold for fold in range(folds.max() + 1)] if folds.any() else [folds == 0]
+            rows = [[metric.compute(each[rest]) or 0.0 for rest in (folds >= 0, *rests)] for each in statistics]
+            return cls(metric, Jackknifed.of(rows), None)
+        members = np.split(np.argsort(folds, kind="stable"), np.cumsum(np.bincount(folds))[:-1])
+        size = float(np.bincount(groups)[groups].mean())  # of the group that an example is in
+        seeds, biases = zip(*(_with_extremes(ratio, each, members, size) for each in statistics), strict=True)
+        found, worst, best = (Jackknifed.of(rows) for rows in zip(*seeds, strict=True))
+        return cls(metric, found, (worst, best), tuple(np.mean(biases, 0).tolist()))
+
+
+def _with_extremes(
+    ratio: Ratio, statistics: Statistics, folds: Sequence[Ints], size: float
+) -> tuple[list[list[float]], list[float]]:
+    """Three rows for `Jackknifed.of`: as found, and with the worst and the best group of `size` examples added.
+    Also the bias of those two.
+    """
+    parts = [ratio.totals(statistics[rows]) for rows in folds]
+    totals = np.sum(parts, 0)
+    extremes = sorted((totals + size * each for each in ratio.extremes(totals, len(statistics))), key=ratio.of_totals)
+    found, worst, best = (
+        [ratio.of_totals(whole), *(ratio.of_totals(whole - part * (len(parts) > 1)) for part in parts)]
+        for whole in (totals, extremes[0], extremes[-1])
+    )
+    lowest, highest = ratio.unbiased(extremes[0])[0], ratio.unbiased(extremes[-1])[1]
+    bias = [ratio.of_totals(lowest) - worst[0], ratio.of_totals(highest) - best[0]]
+    return [found, [*worst, found[0]], [*best, found[0]]], bias
+
+
 def interval(model: Measured, baseline: Measured | None = None) -> tuple[float, float]:
     """Of the model's mean score or, with a `baseline`, of that minus the baseline's."""
     signed = [(1, model), *([(-1, baseline)] if baseline else [])]
-    middle = sum(sign * each.mean for sign, each in signed)
-    left_out = np.sum([sign * each.left_out.mean(0) for sign, each in signed], 0)
-    of_examples = max(0.0, _jackknife(left_out) - sum(each.noise for _, each in signed))
-    square = _t(len(left_out) - 1) ** 2 * of_examples
-    if of_seeds := sum(variances := [each.seed_variance for _, each in signed]):
-        freedom = (len(model.scores) - 1) / sum((variance / of_seeds) ** 2 for variance in variances)  # Welch's
-        square += _t(freedom) ** 2 * of_seeds
-    return middle - math.sqrt(square), middle + math.sqrt(square)
+    middle = sum(sign * each.found.mean for sign, each in signed)
+    least, most = model.metric.bounds
+    if baseline:
+        least, most = least - most, most - least
+    of_seeds = 0.0
+    if total := sum(variances := [each.found.seed_variance for _, each in signed]):
+        freedom = (len(model.found.scores) - 1) / sum((variance / total) ** 2 for variance in variances)  # Welch's
+        of_seeds = _t(freedom) * math.sqrt(total)
+
+    def end(side: int) -> float:
+        """`side` is -1 for the lower end, and 1 for the upper."""
+        parts = [(sign, each.extremes[sign == side] if each.extremes else each.found) for sign, each in signed]
+        mean = sum(sign * each.mean for sign, each in parts)
+        left_out = np.sum([sign * each.left_out.mean(0) for sign, each in parts], 0)
+        variance = max(0.0, _jackknife(left_out) - sum(each.noise for _, each in parts))
+        if model.extremes:
+            width = most - least
+            reach = least + width * _beta_end((mean - least) / width, variance / width**2, side)
+            reach += 0 if baseline else model.bias[side > 0]
+        elif baseline:
+            reach = mean + side * _t(len(left_out) - 1) * math.sqrt(variance)
+        else:
+            reach = (_correlation_end if most == 1 else _error_end)(mean, variance, len(left_out), side)
+        return min(most, max(least, middle + side * math.hypot(max(0.0, side * (reach - middle)), of_seeds)))
+
+    return end(-1), end(1)
+
+
+def _beta_end(mean: float, variance: float, side: int) -> float:
+    if not (0 < mean < 1 and variance > 1e-18):
+        return mean
+    count = mean * (1 - mean) / variance + 1  # of examples, if each were right or wrong
+    return float(betaincinv(mean * count, (1 - mean) * count, 0.5 + side * (0.5 - _TAIL)))
+
+
+def _correlation_end(mean: float, variance: float, folds: int, side: int) -> float:
+    mean = min(1 - 1e-9, max(1e-9 - 1, mean))
+    deviation = math.sqrt(variance) / (1 - mean**2)
+    return math.tanh(math.atanh(mean) + side * _t(folds - 1) * deviation)
+
+
+def _error_end(mean: float, variance: float, folds: int, side: int) -> float:
+    return mean and mean * math.exp(side * _t(folds - 1) * math.sqrt(variance) / mean)
 
 
 def _jackknife(left_out: Floats) -> float:
@@ -74,4 +149,4 @@ def _jackknife(left_out: Floats) -> float:
 
 
 def _t(freedom: float) -> float:
-    return float(stdtrit(max(1.0, freedom), 0.975))
+    return float(stdtrit(max(1.0, freedom), 1 - _TAIL))

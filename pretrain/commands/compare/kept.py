@@ -1,4 +1,4 @@
-"""A cache of finished fine-tunes' predictions. A file's name is a hash of the model, the data, settings and release."""
+"""A cache of finished fine-tunes' predictions. A file's name is a hash of the model, the data, settings and code."""
 
 import logging
 import zipfile
@@ -7,15 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from pretrain import __version__
+import pretrain
 from pretrain.errors import UserError
-from pretrain.store.digests import digest
+from pretrain.store.digests import digest, file_digest
 from pretrain.store.files import new_file
 from pretrain.tasks.fine_tuner import FineTuner, Fit, Predictions
 
 log = logging.getLogger(__name__)
 
 _DECIDING = {"epochs", "global_batch_size", "micro_batch_size", "warmup_proportion", "weight_decay"}
+# Not the version, which an install from git keeps between releases. It is read now, as an upgrade may come mid-job.
+_CODE = digest(
+    sorted(
+        file_digest(path) for path in Path(pretrain.__file__).parent.rglob("*") if path.suffix in (".py", ".c", ".h")
+    )
+)
 
 
 class Kept:
@@ -41,7 +47,7 @@ def _name(tuner: FineTuner, rate: float, seed: int) -> str:
     task = [tuner.task.name, tuner.task.description]
     data = {name: each.fingerprint for name, each in tuner.task.splits.items()}
     training = [tuner.settings.model_dump(include=_DECIDING), tuner.precision, rate, seed] if tuner.steps else None
-    return digest([__version__, tuner.start.fingerprint, task, data, training])
+    return digest([_CODE, tuner.start.fingerprint, task, data, training])
 
 
 def _read(path: Path) -> Predictions | None:

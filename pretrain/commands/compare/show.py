@@ -18,6 +18,9 @@ def table(result: dict[str, Any], names: Sequence[str]) -> str:
         if "verdict" in model:
             bounds = "{:+.4f} to {:+.4f}".format(*model["difference_interval"])
             rows[-1][4:] = f"{model['difference']:+.4f}", bounds, model["verdict"]
+    if any("in_corpus" in model for model in result["models"]):
+        shares = (f"{model['in_corpus']:.1%}" if "in_corpus" in model else "unknown" for model in result["models"])
+        rows = [[*row, cell] for row, cell in zip(rows, ["test text in its corpus", *shares], strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([*lines, f"The intervals are over {_basis(result)}."])
@@ -54,5 +57,6 @@ def draw(result: dict[str, Any], names: Sequence[str], path: Path) -> None:
 
 
 def _basis(result: dict[str, Any]) -> str:
-    seeds = len(result["seeds"])
-    return f"{seeds} seeds and " * (seeds > 1) + counted(result["test_examples"], "test example")
+    seeds, unseen = len(result["seeds"]), result["test_examples"] - result["test_seen"]
+    noun = "unseen test example" if unseen and result["test_seen"] else "test example" if unseen else "training example"
+    return f"{seeds} seeds and " * (seeds > 1) + counted(unseen or result["test_examples"], noun)

@@ -51,12 +51,16 @@ class FinetuneResult(Result):
 
     by_type: dict[str, Row] | None = None
     by_label: dict[str, Row] | None = None
+    whole_test: dict[str, float | None] | None = None
+    """The scores with the `test_seen` examples too, where there are any."""
     dev: dict[str, float | None] | None = None
     std: dict[str, float | None] | None = None
     seeds: list[Row] | None = None
     tuning: list[Row] | None = None
 
     classes: list[str] | None = None
+    positive_class: str | None = None
+    """The one of two classes that `f1` is of."""
     labels: list[str] | None = None
     tags: list[str] | None = None
     text_columns: list[str] | None = None
@@ -66,10 +70,14 @@ class FinetuneResult(Result):
     train_examples: int | None = None
     train_truncated: int | None = None
     dev_examples: int | None = None
+    dev_seen: int | None = None
     dev_truncated: int | None = None
     test_examples: int
+    test_seen: int
+    """Those that are copies of training examples. The scores leave them out, unless there are no others."""
     test_truncated: int
     test_passages: int | None = None
+    ranked_by: str | None = None
     steps: int
     learning_rate: float | None
     seed: int

@@ -6,14 +6,17 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pretrain.cli.saving import save_all
 from pretrain.commands.finetune import FinetuneSettings
 from pretrain.model.io import output_folder
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
+from pretrain.store.lineage import lineage_from, write_lineage
 from pretrain.store.locate import agree_on_source
-from pretrain.tasks.fine_tuner import FineTuner, Fit
+from pretrain.tasks.fine_tuner import FineTuner
 from pretrain.tasks.kinds.table import open_task
 from pretrain.tasks.results import check_new, rounded, write_rows
+from pretrain.tasks.splits import sizes
 from pretrain.tasks.start import Start
 from pretrain.tasks.tuning import tune
 
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, Any]:
     """Collective. The test file is scored after the last step, and chooses nothing."""
     source = agree_on_source(settings.model, settings.step, group)
+    lineage = lineage_from(source)  # now, since a live run may delete its checkpoint
     group.stall_timeout = settings.stall_timeout
     device = take_device(settings.device, group, share=settings.share_gpus)
     group.on_root(lambda: _check_outputs(settings))
@@ -42,13 +46,14 @@ def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, An
         tuned = tune(tuner, seed)
         test = tuner.test(tuned.fit, seed)
         dev = task.scores(tuner.statistics(tuned.fit, "dev")) if "dev" in task.splits else {}
-        scores.append(task.scores(test) | task.breakdown(test) | ({"dev": dev} if dev else {}))
+        scores.append(
+            task.scores(test) | task.breakdown(test) | tuner.whole_test(tuned.fit) | ({"dev": dev} if dev else {})
+        )
         tuning = {"tuning": tuned.tuning()} if tuned.tried else {}
         choices.append({"learning_rate": tuned.rate, "seed": seed} | tuning)
         if (merit := metric.merit(dev.get(metric.name))) > best_merit or number == 0:
             best, best_merit, fit = number, merit, tuned.fit
         del tuned  # frees its model before the next seed's is made
-    group.on_root(lambda: _write(tuner, fit, settings, f"{metric.name} {rounded(scores[best][metric.name])}"))
 
     result: dict[str, Any] = source.describe() | rounded(_over_seeds(statistics.fmean, scores))
     result |= {"task": task.name, "metric": metric.name}
@@ -56,10 +61,23 @@ def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, An
         deviations = _over_seeds(statistics.stdev, scores)
         result["std"] = {each.name: rounded(deviations[each.name]) for each in task.metrics}
         result["seeds"] = [choice | rounded(own) for choice, own in zip(choices, scores, strict=True)]
-    result |= task.description | {"max_seq_length": tuner.start.max_length}
-    for name, data in tuner.data.items():
-        result |= {f"{name}_examples": len(task.splits[name]), f"{name}_truncated": data.texts.truncated}
-    return result | {"steps": tuner.steps} | choices[best]
+    result |= task.description | task.describe_model(tuner.start) | {"max_seq_length": tuner.start.max_length}
+    result |= sizes(task.splits) | {f"{name}_truncated": data.texts.truncated for name, data in tuner.data.items()}
+    result |= {"steps": tuner.steps} | choices[best]
+
+    def save_model() -> None:
+        if folder := settings.output_dir:
+            log.info("Saving the model, which scores %s %s", metric.name, rounded(scores[best][metric.name]))
+            with output_folder.new_folder(folder) as scratch:
+                task.head.save(fit.model, tuner.start, scratch)
+                write_lineage(scratch, lineage)
+
+    def save_predictions() -> None:
+        if settings.predictions:
+            write_rows(settings.predictions, task.answers(task.splits["test"], fit.predictions["test"]))
+
+    save_all(result, group, save_model, save_predictions)  # in this order, since the file may belong in the folder
+    return result
 
 
 def _check_outputs(settings: FinetuneSettings) -> None:
@@ -74,12 +92,3 @@ def _over_seeds(combine: Callable[[Sequence[float]], float], values: list[Any]) 
     if isinstance(values[0], dict):
         return {name: _over_seeds(combine, [each[name] for each in values]) for name in values[0]}
     return None if None in values else values[0] if isinstance(values[0], int) else combine(values)
-
-
-def _write(tuner: FineTuner, fit: Fit, settings: FinetuneSettings, score: str) -> None:
-    if folder := settings.output_dir:
-        log.info("Saving the model, which scores %s", score)
-        with output_folder.new_folder(folder) as scratch:
-            tuner.task.head.save(fit.model, tuner.start, scratch)
-    if settings.predictions:
-        write_rows(settings.predictions, tuner.task.answers(tuner.task.splits["test"], fit.predictions["test"]))

@@ -34,6 +34,9 @@ class Labels(Task):
     def targets(self, examples: Examples) -> Flags:
         return self._truth(examples)[:, : len(self.head.labels)]
 
+    def kinds(self, examples: Examples) -> list[list[int]]:
+        return examples.targets
+
     def statistics(self, examples: Examples, predictions: NDArray[Any]) -> Statistics:
         """[examples, labels + 1, 3]: whether each is right, guessed and actual. The last row is for the whole set."""
         truth = self._truth(examples)

@@ -17,6 +17,7 @@ from pretrain.tasks.read.other_formats import refuse_other_formats
 from pretrain.tasks.read.queries import has_queries, is_squad
 from pretrain.tasks.read.tagged_sentences import looks_tagged
 from pretrain.tasks.settings import TaskSettings
+from pretrain.tasks.splits import separate
 from pretrain.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -34,15 +35,8 @@ _DETECTORS = (("search", is_beir), ("tags", looks_tagged), ("labels", has_label_
 def open_task(settings: TaskSettings, group: Group) -> Task:
     """Collective. Every rank reads the files."""
     task = group.build(lambda: _read(settings))
-    if settings.tunes and not settings.dev:
-        if not task.splits["train"].shuffled_groups().any():
-            raise UserError(f"{settings.train} is too small to hold a part out: give --dev or --learning-rate")
-        task.splits = task.splits["train"].hold_out() | {"test": task.splits["test"]}
-    uses = {"train": "to train on", "dev": "for --dev" if settings.dev else "held out as dev", "test": "to test"}
     log.info("Task     %s", task.summary)
-    log.info(
-        "Data     %s", ", ".join(f"{len(examples):,} examples {uses[name]}" for name, examples in task.splits.items())
-    )
+    task.splits = separate(task, settings)
     return task
 
 

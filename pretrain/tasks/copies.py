@@ -1,0 +1,102 @@
+"""Which labelled examples are copies of each other: the same texts, apart from case, spacing or a few words."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from pretrain.data.arrays import Ints
+from pretrain.data.overlap import TextPassages
+
+_CHARACTERS = 100_000  # of a text that are compared, which is more than a model reads
+_PASSAGES_PER_CHANGE = 3  # that two texts must share for each word in which they differ
+_MOST_VARIANTS = 50  # of one text. A passage that more texts have is a template's or a signature's
+_CANDIDATES = 3  # that each text is compared with
+
+
+class Partition:
+    """Sets of numbers that can be joined."""
+
+    def __init__(self, size: int) -> None:
+        self._parents, self._sizes = list(range(size)), [1] * size
+
+    def root(self, number: int) -> int:
+        while (parent := self._parents[number]) != number:
+            self._parents[number] = number = self._parents[parent]
+        return number
+
+    def join(self, a: int, b: int, most: float = np.inf) -> None:
+        a, b = sorted((self.root(a), self.root(b)))
+        if a != b and self._sizes[a] + self._sizes[b] <= most:
+            self._parents[b] = a
+            self._sizes[a] += self._sizes[b]
+
+    def roots(self) -> Ints:
+        """The lowest number of each one's set."""
+        return np.array([self.root(number) for number in range(len(self._parents))], np.int64)
+
+
+def joined_by(keys: Sequence[Iterable[Hashable]]) -> list[int]:
+    """A group for each example. Those that share one of their keys are in one."""
+    groups, firsts = Partition(len(keys)), dict[Hashable, int]()
+    for row, own in enumerate(keys):
+        for key in own:
+            groups.join(firsts.setdefault(key, row), row)
+    roots: list[int] = groups.roots().tolist()
+    return roots
+
+
+def number_texts(texts: Iterable[str]) -> tuple[dict[str, int], dict[str, int]]:
+    """Two numbers for each text. Copies share the first. The second also joins texts that have the same words in
+    another order, as one sentence has with other entities marked: they are different examples, but not independent.
+    """
+    distinct = list(dict.fromkeys(texts))
+    passages = TextPassages(text[:_CHARACTERS].rstrip(" .") for text in distinct)
+    whole = np.add.reduceat(passages.keys, np.searchsorted(passages.owners, np.arange(len(distinct))))
+    _, firsts, which = np.unique(whole, return_index=True, return_inverse=True)
+    copies, related = Partition(len(distinct)), Partition(len(distinct))
+    for a, b, changes in _near_copies(passages, firsts):
+        for each in (copies, related) if changes else (related,):
+            each.join(a, b, _MOST_VARIANTS)  # or overlapping windows of a long text would all be one
+    first, second = (
+        dict(zip(distinct, each.roots()[firsts[which]].tolist(), strict=True)) for each in (copies, related)
+    )
+    return first, second
+
+
+def _near_copies(passages: TextPassages, texts: Ints) -> Iterator[tuple[int, int, int]]:
+    """Pairs among `texts`, with the number of words in which they differ.
+
+    What they share is counted in passages and not in words, so that a template shorter than a passage adds nothing.
+    """
+    chosen = np.isin(passages.owners, texts)
+    keys, owners = passages.keys[chosen], passages.owners[chosen]
+    order = np.argsort(keys, kind="stable")
+    keys, owners = keys[order], owners[order]
+    new_key = np.append(True, keys[1:] != keys[:-1])
+    once = new_key | np.append(True, owners[1:] != owners[:-1])  # a text may repeat a passage
+    keys, owners, runs = keys[once], owners[once], np.cumsum(new_key[once]) - 1
+    holders = np.bincount(runs)[runs]
+    telling = (holders > 1) & (holders <= np.clip(len(texts) // 20, 5, _MOST_VARIANTS))
+    keys, owners = keys[telling], owners[telling]
+
+    # A text's candidates are those that most often come just before it among the holders of a passage.
+    size, follows = len(passages.offsets), keys[1:] == keys[:-1]
+    pairs, counts = np.unique((owners[1:] * size + owners[:-1])[follows], return_counts=True)
+    later, earlier = np.divmod(pairs[np.lexsort((-counts, pairs // size))], size)
+    best = np.arange(len(later)) - np.searchsorted(later, later) < _CANDIDATES
+    order = np.argsort(owners, kind="stable")
+    keys, bounds = keys[order], np.searchsorted(owners[order], np.arange(size))
+
+    def words(text: int) -> Counter[int]:
+        return Counter(passages.ids[passages.offsets[text] : passages.offsets[text + 1]].tolist())
+
+    for a, b in zip(earlier[best].tolist(), later[best].tolist(), strict=True):
+        shared = len(
+            set(keys[bounds[a] : bounds[a + 1]].tolist()).intersection(keys[bounds[b] : bounds[b + 1]].tolist())
+        )
+        if shared >= _PASSAGES_PER_CHANGE:
+            first, second = words(a), words(b)
+            changes = max(first.total(), second.total()) - (first & second).total()
+            if shared >= _PASSAGES_PER_CHANGE * changes:
+                yield a, b, changes

@@ -1,0 +1,99 @@
+"""Keeps the training, dev and test examples apart: what is scored was not trained on, and chose nothing."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+
+from pretrain.data.arrays import Flags, Ints, offsets_of
+from pretrain.errors import UserError
+from pretrain.tasks.copies import joined_by, number_texts
+from pretrain.tasks.read.examples import Examples, Splits
+from pretrain.tasks.settings import TaskSettings
+from pretrain.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+_Keys = list[list[tuple[int, ...]]]  # for each example. Two examples that share a key are copies
+
+
+def separate(task: Task, settings: TaskSettings) -> Splits:
+    """The task's splits, with copies in one group, with what has been seen marked, and with a dev part if needed."""
+    texts = {name: task.questions(examples) for name, examples in task.splits.items()}
+    copy_numbers, related_numbers = number_texts(text for split in texts.values() for text in chain(*chain(*split)))
+
+    def keys_of(name: str, numbers: dict[str, int]) -> _Keys:
+        return [[tuple(numbers[text] for text in question) for question in own] for own in texts[name]]
+
+    splits = {name: _grouped(examples, keys_of(name, related_numbers)) for name, examples in task.splits.items()}
+    keys = {name: keys_of(name, copy_numbers) for name in splits}
+    trained = keys["train"] if settings.epochs else []
+    splits["test"] = replace(splits["test"], seen=_rows_in(keys["test"], trained))
+    if "dev" in splits:
+        # What dev shares with the test is taken from dev, so that the test stays whole.
+        chooses = settings.tunes or len(settings.all_seeds) > 1
+        splits["dev"] = replace(splits["dev"], seen=_rows_in(keys["dev"], trained + keys["test"] * chooses))
+        if chooses and len(splits["dev"].seen) > 0.9 * len(splits["dev"]):
+            tested = len(_rows_in(keys["dev"], keys["test"])) > len(splits["dev"]) / 2
+            raise UserError(
+                f"--dev {settings.dev} would choose the rate or the seed, but {len(splits['dev'].seen):,} of its "
+                f"{len(splits['dev']):,} examples are also in {'--test' if tested else '--train'}: "
+                "give other examples, or leave --dev out"
+            )
+    elif settings.tunes:
+        train = splits["train"]
+        if not (held := _held_out(train.shuffled_groups(), task.kinds(train))).any():
+            raise UserError(f"{settings.train} is too small to hold a part out: give --dev or --learning-rate")
+        splits = {"train": train.take(~held), "dev": train.take(held), "test": splits["test"]}
+    _report(splits, settings)
+    return splits
+
+
+def sizes(splits: Splits) -> dict[str, int]:
+    """For a result: the examples of each split, and how many of them have been seen in another."""
+    examples = {f"{name}_examples": len(each) for name, each in splits.items()}
+    return examples | {f"{name}_seen": len(each.seen) for name, each in splits.items() if name != "train"}
+
+
+def _grouped(examples: Examples, keys: _Keys) -> Examples:
+    given = examples.groups or range(len(examples))
+    return replace(examples, groups=joined_by([[group, *own] for group, own in zip(given, keys, strict=True)]))
+
+
+def _rows_in(keys: _Keys, others: _Keys) -> list[int]:
+    known = set(chain.from_iterable(others))
+    return [row for row, own in enumerate(keys) if not known.isdisjoint(own)]
+
+
+def _held_out(groups: Ints, kinds: Sequence[Collection[Hashable]]) -> Flags:
+    """[examples]: a tenth of the groups, but a fifth of few and 2,000 at most. The choice does not depend on --seed.
+
+    A group counts under the rarest of its kinds. Each kind gives its share, and keeps a group for training. Where there
+    is room, each gives at least one.
+    """
+    count = groups.max() + 1
+    wanted = np.clip(count / 10, min(count / 5, 200), 2000)
+    ranks = {kind: rank for rank, (kind, _) in enumerate(Counter(chain.from_iterable(kinds)).most_common()[::-1])}
+    rarest = np.full(count, len(ranks))
+    np.minimum.at(rarest, groups, [min(map(ranks.__getitem__, own), default=len(ranks)) for own in kinds])
+    counts = np.unique(rarest, return_counts=True)[1]
+    quotas = np.diff(np.ceil(offsets_of(counts) * wanted / count - 1e-9))
+    quotas = np.minimum(np.maximum(quotas, 2 * len(counts) <= wanted), counts - 1)
+    held = np.zeros(count, bool)
+    held[np.argsort(rarest, kind="stable")] = np.arange(count) < (offsets_of(counts)[:-1] + quotas).repeat(counts)
+    return held[groups]
+
+
+def _report(splits: Splits, settings: TaskSettings) -> None:
+    uses = {"train": "to train on", "dev": "for --dev" if settings.dev else "held out as dev", "test": "to test"}
+    log.info("Data     %s", ", ".join(f"{len(each):,} examples {uses[name]}" for name, each in splits.items()))
+    for name, examples in splits.items():
+        seen, rest = len(examples.seen), len(examples) - len(examples.seen)
+        if seen and rest:
+            elsewhere = "--train" if name == "test" else "--train or --test"
+            log.info("Overlap  %d %s examples are also in %s, so the other %d are scored", seen, name, elsewhere, rest)
+        elif seen:
+            log.warning("every example of --%s is also in --train, so its scores measure only the fit", name)
