@@ -10,6 +10,7 @@ import pytest
 from pretrain.errors import UserError
 from pretrain.tasks.read.label_sets import read_label_sets
 from pretrain.tasks.read.labelled_tables import read_labelled_table
+from pretrain.tasks.read.minimal_pairs import read_minimal_pairs
 from pretrain.tasks.read.tagged_sentences import read_tagged_sentences
 from pretrain.tasks.read.used_rows import used_rows
 
@@ -36,6 +37,14 @@ def test_rejected_rows_are_left_out_and_unused_columns_are_named(settings, caplo
     for examples in splits.values():
         assert examples.inputs == [[f"w{n}"] for n in range(154) if n not in (151, 152)]
     assert "train.jsonl: 'weight'\n" in caplog.text and "2 of the 154 rows" in caplog.text
+
+
+def test_minimal_pairs_too_and_their_columns_are_named_once(caplog, tmp_path):
+    caplog.set_level(logging.INFO)
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text("good,bad,field,answer\nI go,I goes,verbs,accept\nx,y,verbs,reject\n")
+    assert read_minimal_pairs([str(tmp_path)]).good == ["I go"] * 2
+    assert caplog.text.count(": 'field'\n") == 1
 
 
 def test_unused_columns_are_named_below_a_title_and_in_parquet(settings, caplog, tmp_path):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
 
-_VERDICT_COLUMNS = ("answer", "verdict")  # Prodigy saves the first
+VERDICT_COLUMNS = ("answer", "verdict")  # Prodigy saves the first
 _ACCEPTED = {"accept", "accepted", "approve", "approved"}
 _UNDECIDED = {"ignore", "ignored", "skip", "skipped"}
 _NOT_ACCEPTED = {*_UNDECIDED, "reject", "rejected", "discard", "discarded"}
@@ -28,7 +28,7 @@ def used_rows(path: Path, used: Sequence[str], settings: TaskSettings) -> dict[i
     for number, row in enumerate(columns.rows(path, used, settings), 1):
         kept[number] = {name: row[name] for name in used}
         for name, value in row.items():
-            if (name not in used or name in _VERDICT_COLUMNS) and (word := _word(value)):
+            if (name not in used or name in VERDICT_COLUMNS) and (word := _word(value)):
                 cells[name][number] = word
 
     column = _verdict_column(path, cells, used, settings)
@@ -39,9 +39,14 @@ def used_rows(path: Path, used: Sequence[str], settings: TaskSettings) -> dict[i
     return kept
 
 
-def name_unused(path: Path, names: Sequence[str]) -> None:
-    if names := [name for name in names if name not in columns.IDS]:
-        log.info("Unused   columns of %s: %s", path, columns.quoted(names, 100))
+def is_rejected(row: Row) -> bool:
+    """For a reader that has no --verdict-column."""
+    return any(_word(row.get(name)) in _NOT_ACCEPTED for name in VERDICT_COLUMNS)
+
+
+def name_unused(path: Path | str, names: Iterable[str]) -> None:
+    if unused := [name for name in names if name not in columns.IDS]:
+        log.info("Unused   columns of %s: %s", path, columns.quoted(unused, 100))
 
 
 def _word(value: Any) -> str:
@@ -77,7 +82,7 @@ def _verdict_column(
     for name, words in cells.items():
         counts = Counter(words.values())
         share = sum(counts[word] for word in _VERDICTS) / len(words)
-        if name in _VERDICT_COLUMNS and (share == 1 if name in used else share > 0.5):
+        if name in VERDICT_COLUMNS and (share == 1 if name in used else share > 0.5):
             return name
         is_status = name not in used and (share > 0.5 or len(counts) <= min(5, len(words) / 2))
         if is_status and (odd := _NOT_ACCEPTED.intersection(counts)):
