@@ -33,7 +33,7 @@ OTHERS = [
     ("blood-test-results.txt notes.txt", ""),
     ("blood-test-results.txt diet.txt sleep.txt strength-training.txt", ""),
     ("contest.txt latest.txt train.txt value.txt", ""),
-    ("docs/dev/a.md eval.py src/test/A.java test.py test_a.py tests/a.txt train.py", ""),
+    ("docs/dev/a.md eval.py src/test/A.java test.py test_a.py tests/test.txt train.py", ""),
     ("test.txt valid.txt", ""),
 ]
 
@@ -84,7 +84,10 @@ def test_naming_a_split_includes_it(tmp_path, caplog):
     assert trained(tmp_path, tmp_path / "val") == trained(tmp_path, tmp_path / "val/*") == ["val/a.txt", "val/b.txt"]
     assert not caplog.messages
     assert trained(tmp_path, tmp_path, tmp_path / "test.txt") == ["test.txt", "train.txt"]
-    assert "test.txt" not in caplog.text
+    assert not any("Leaving out" in each and "test.txt" in each for each in caplog.messages)
+    caplog.set_level("INFO", "pretrain")
+    assert trained(tmp_path, *tmp_path.glob("*.txt")) == ["test.txt", "train.txt"]
+    assert f"Training on {tmp_path / 'test.txt'}" in caplog.text
 
 
 def test_an_empty_train_split_is_not_replaced_by_the_test(tmp_path):

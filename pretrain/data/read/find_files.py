@@ -44,6 +44,9 @@ class File(NamedTuple):
 
 def training_files(settings: CorpusSettings, group: Group, leave_out: Sequence[Path] = ()) -> list[list[File]]:
     """Collective. The inputs of each --data argument, without the test and validation splits of a folder or glob."""
+    splits = splits_among([Path(each).absolute() for each in settings.data])  # a shell's glob names every file
+    if held_out := [path for path, split in splits.items() if split == "held-out"]:
+        log.info("Training on %s, which --data names, though it looks like a test or validation split", held_out[0])
     return list_files(settings.data, group, leave_out, "held-out" if settings.leave_out_splits else None)
 
 

@@ -19,9 +19,10 @@ _TRAINING = {"train", "training"}
 _HELD_OUT = {"validation", "valid", "dev", "val", "test", "testing", "eval", "evaluation"}
 _HELD_OUT |= {"devel", "testa", "testb", "heldout", "holdout"}  # beside a train split, `datasets` skips these too
 _KEYWORDS = _TRAINING | _HELD_OUT
+_MAY_BE_HELD_OUT = re.compile("|".join(_HELD_OUT) + "|h[eo]ld")  # saves time among a million files
 _WORD = re.compile(r"[^-._ 0-9]+")
 _SHARD_COUNT, _HYPHENATED = re.compile(r"\d-of-\d"), re.compile(r"(h[eo]ld)[-_ ]out")
-# A project's train.py, test/ and docs/dev/ are not splits. .cs, .ml and .pl may be Czech, Malayalam and Polish.
+# A project's train.py, tests/ and docs/dev/ are not splits. .cs, .ml and .pl may be Czech, Malayalam and Polish.
 _SOURCE = re.compile(
     r"\.(pyi?|ipynb|[cm]?[jt]sx?|[ch](pp|xx)?|cc|cu|java|kt|scala|go|rs|rb|php|swift|lua|r|jl|sh|sql|css"
     r"|ya?ml|toml|md|rst)"
@@ -30,10 +31,12 @@ _SOURCE = re.compile(
 
 def splits_among(paths: Sequence[Path]) -> dict[Path, Split]:
     """The files that belong to a split, going by the names below their common folder. Empty if none is held out."""
-    if len(paths) < 2:
+    texts = list(map(str, paths))
+    common = os.path.commonpath(texts or [""])
+    if not any(_MAY_BE_HELD_OUT.search(text[len(common) :].lower()) for text in texts):
         return {}
-    depth = len(Path(os.path.commonpath(paths)).parts)
-    data = [path for path in paths if not _SOURCE.fullmatch(format_suffix(path))]
+    depth = len(Path(common).parts)
+    data = [path for path in paths if not (_SOURCE.fullmatch(format_suffix(path)) or "tests" in path.parts[depth:])]
     entries: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
     for path in data:
         for level in range(depth, len(path.parts)):
