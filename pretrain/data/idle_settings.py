@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pretrain.config.data import CorpusSettings, DataSettings
 from pretrain.config.settings import flag
+from pretrain.data.layout import check_layout
 from pretrain.data.read.find_files import BUILT_IN, File
 from pretrain.data.read.formats import COLUMNAR, DELIMITED, JSON, TABLES, named_format, peek_format
 from pretrain.data.tokenize.tokenizer import Tokenizer
@@ -50,6 +51,7 @@ def check_sampling(files: Sequence[File], settings: DataSettings, stated: Collec
 def check_tokenizer(
     files: Sequence[File], tokenizer: Tokenizer, settings: CorpusSettings, stated: Collection[str]
 ) -> None:
+    check_layout(files, tokenizer, settings, stated)
     if not (settings.tokenizer or any(file.is_prepared for file in files)):
         return
     if (settings.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:  # a trained one may fall short of it too

@@ -91,9 +91,8 @@ def test_a_model_of_the_standard_library_decodes_its_corpus_back_to_the_same_byt
     assert len(sources) > 500 and [text.encode() for text in stock.batch_decode(ids_of(corpus))] == sources
 
 
-def test_whitespace_that_is_dropped_or_cannot_be_kept(tmp_path, caplog):
-    prepared(tmp_path / "out", LIBRARY / "bisect.py", tokenizer_type="bpe")
-    assert "pass --keep-whitespace" in caplog.text
+def test_whitespace_that_is_dropped_or_cannot_be_kept(tmp_path):
+    prepared(tmp_path / "out", LIBRARY / "bisect.py", tokenizer_type="bpe", keep_whitespace=False)
     with pytest.raises(UserError, match="prepare it again with --keep-whitespace"):
         load(data=(str(tmp_path / "out"),), keep_whitespace=True)
     with pytest.raises(UserError, match="use --tokenizer-type bpe"):

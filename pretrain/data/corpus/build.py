@@ -60,7 +60,7 @@ def build_corpus(
     """Collective. Does nothing if `folder` exists and is undamaged."""
     if group.on_root(lambda: is_built(folder, _check)):
         return
-    group.on_root(lambda: _check_tokenizer(files, settings, tokenizer))
+    group.on_root(lambda: check_ids(files, settings, tokenizer))
     work, parts = work_folder(folder), in_groups(files, CHUNK)
     log.info("Tokenizing %s (%.1f MB)", _name(files), sum(file.size for file in files) / 1e6)
 
@@ -76,15 +76,6 @@ def build_corpus(
 
 def _check(folder: Path) -> None:
     check_if_small([Corpus(folder).arrays])
-
-
-def _check_tokenizer(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer) -> None:
-    if not settings.keep_whitespace and not tokenizer.splits_at_spaces and tokenizer.sees_newlines:
-        log.warning(
-            "The tokenizer has tokens for line breaks and indents, which the model will not learn, since each run of "
-            "whitespace becomes one space. For code, or text whose layout matters, pass --keep-whitespace"
-        )
-    check_ids(files, settings, tokenizer)
 
 
 def _tokenize_share(
