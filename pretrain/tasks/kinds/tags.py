@@ -40,6 +40,12 @@ class Tags(Task):
         if unseen := set(self._scheme.types) - set(Scheme(tags, has_prefixes).types):
             log.warning("%s lacks, and so the model will miss, %s", settings.train, listed(sorted(unseen), "types"))
 
+    def questions(self, examples: Examples) -> list[list[Sequence[str]]]:
+        return [[[" ".join(words)]] for words in examples.inputs]
+
+    def kinds(self, examples: Examples) -> list[list[str]]:
+        return examples.targets
+
     def targets(self, examples: Examples) -> Ints:
         """[words]"""
         return np.array([self._numbers[tag] for tags in examples.targets for tag in tags])
