@@ -88,7 +88,7 @@ class Slurm(ExitStack):
         super().__init__()
         self.nodes, self.folder = nodes, nodes.folder
 
-    def boot(self):
+    def boot(self, node_lines=("", ""), more_lines=()):
         need("slurmctld", "slurmd", "munged", "mungekey", "sbatch")
         folder, run = self.folder, self.nodes.run
         for name in ("state", *ADDRESSES):
@@ -108,8 +108,10 @@ class Slurm(ExitStack):
             "MailProg": "/bin/true",
         }
         lines = [f"{name}={value}" for name, value in settings.items()]
-        lines += [f"NodeName={name} NodeAddr={address} CPUs=8" for name, address in ADDRESSES.items()]
-        (folder / "slurm.conf").write_text("\n".join([*lines, "PartitionName=test Nodes=ALL Default=YES", ""]))
+        for (name, address), own in zip(ADDRESSES.items(), node_lines, strict=True):
+            lines.append(f"NodeName={name} NodeAddr={address} CPUs=8 {own}")
+        lines += ["PartitionName=test Nodes=ALL Default=YES", *more_lines]
+        (folder / "slurm.conf").write_text("\n".join([*lines, ""]))
         self.nodes.env["SLURM_CONF"] = str(folder / "slurm.conf")
 
         run("mungekey", "--create", "--keyfile", folder / "key")
@@ -119,7 +121,9 @@ class Slurm(ExitStack):
         self._daemon("n1", "slurmctld", "-D")
         for name in ADDRESSES:
             self._daemon(name, "slurmd", "-D", "-N", name)
-        wait_for(lambda: self.nodes.start("sinfo", "-h", "-o", "%D %t").communicate()[0] == "2 idle\n", pause=0.2)
+        wait_for(
+            lambda: self.nodes.start("sinfo", "-hp", "test", "-o", "%D %t").communicate()[0] == "2 idle\n", pause=0.2
+        )
         self.callback(self.clear)
 
     def _daemon(self, node, *command):

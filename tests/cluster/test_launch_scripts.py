@@ -143,6 +143,12 @@ def test_submit_asks_for_memory_unless_the_user_has(tmp_path, options, env, aske
     assert [word for word in words if word.startswith("--mem")] == asked
 
 
+def test_submit_passes_on_the_trackers_variables_by_name_where_jobs_inherit_none(tmp_path):
+    env = program(tmp_path, "sbatch", ECHO) | {"WANDB_API_KEY": "0123456789", "MLFLOW_TRACKING_URI": "http://host"}
+    output = finish(start([ROOT / "slurm" / "submit", "--export=NONE", "one-node"], env))
+    assert "WANDB_API_KEY" in output and "MLFLOW_TRACKING_URI" in output and "0123456789" not in output
+
+
 def srun_words(folder, *arguments, command=ECHO, **env):
     env |= program(folder, "srun", command) | {
         "PRETRAIN_SLURM_DIR": str(ROOT / "slurm"),
