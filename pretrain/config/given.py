@@ -42,7 +42,8 @@ def refusal(error: ValidationError, setting: str) -> UserError:
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if problem["type"] == "missing":
         return UserError(f"{setting} is required")
-    return UserError(f"{setting} {problem['input']}: {message}" if setting else message)
+    shown = "" if problem["type"] == "too_long" else f" {problem['input']}"
+    return UserError(f"{setting}{shown}: {message}" if setting else message)
 
 
 def is_list(field: FieldInfo) -> bool:

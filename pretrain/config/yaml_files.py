@@ -12,6 +12,7 @@ from pretrain.store.migrations.runs import RUN_VERSION
 
 _RECIPES = Path(__file__).parent / "recipes"
 _LARGEST, _LARGEST_OF_A_RUN = 1 << 20, 16 << 20  # a run's own file lists every --data argument in full
+_LONGEST = 4096  # characters in one value, which is the most that a path can have
 _DEEPEST = 20  # the C parser has no limit but its stack
 _LEVELS = {yaml.MappingStartEvent: 1, yaml.SequenceStartEvent: 1, yaml.MappingEndEvent: -1, yaml.SequenceEndEvent: -1}
 
@@ -64,6 +65,8 @@ def _parse(path: Path) -> yaml.Node | None:
         node = waiting.pop()
         if (size := size + len(node.value)) > largest:  # an alias counts each time that it is used
             raise UserError(f"with its aliases written out, {path} is {too_large}")
+        if isinstance(node, yaml.ScalarNode) and len(node.value) > _LONGEST:
+            raise UserError(f"{path}, line {node.start_mark.line + 1}: a value has over {_LONGEST:,} characters")
         if isinstance(node, yaml.CollectionNode):
             waiting += chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
     return tree

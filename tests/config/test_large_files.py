@@ -12,7 +12,8 @@ FILES = {
     "many settings": ("".join(f"name{number}: {number}\n" for number in range(250_000)), "is over 1 MB"),
     "a long list": ("data:\n" + "- a\n" * 1_000_000, "is over 1 MB"),
     "a list in every phase": (f"phases: [&p {{max_steps: 1, data: [{NAMES}]}}{', *p' * 999}]", "aliases written out"),
-    "a long text many times": (f"data: [&a {'x' * 100_000}{', *a' * 50_000}]", "aliases written out"),
+    "a long text many times": (f"data: [&a {'x' * 4000}{', *a' * 50_000}]", "aliases written out"),
+    "a long number": (f"seed: 1\nmax_tokens: {'9' * 1_000_000}", "line 2: a value has over 4,096 characters"),
     "lists of lists": (LAUGHS, "aliases written out"),
     "a list in itself": ("data: &a [*a]", "aliases written out"),
     "deep lists": ("data:\n" + "- " * 200_000 + "a", "nested too deeply"),
@@ -27,6 +28,12 @@ def test_a_huge_file_is_refused(name, command, tmp_path):
     with pytest.raises(UserError, match=message) as refusal:
         cli(*command, "--config", tmp_path / "huge.yaml", "--output-dir", tmp_path / "out")
     assert "huge.yaml" in str(refusal.value) and not (tmp_path / "out").exists()
+
+
+def test_too_many_phases_are_not_quoted(tmp_path):
+    (path := tmp_path / "own.yaml").write_text("phases:\n" + "- {max_steps: 1}\n" * 1001)
+    with pytest.raises(UserError, match=r"own\.yaml: phases: .* at most 1000"):
+        cli("--config", path)
 
 
 def test_aliases_of_a_usual_size_are_read(tmp_path):
