@@ -43,9 +43,8 @@ def _secrets_in_environment() -> Iterator[str]:
     for name, value in os.environ.items():
         found = value.split() if _SECRET_VARIABLE.search(name) else []
         if url := re.search(r"://([^/:@]*:(.*))@", value):
-            yield f"{url[1]}@"
             # A library that misreads a URL quotes a piece of the password as its host or port.
-            found += [url[2], unquote(url[2]), quote(url[2], safe=""), *re.split(r"[/?#@:]", url[2])]
+            found += [*url.groups(), unquote(url[2]), quote(url[2], safe=""), *re.split(r"[/?#@:]", url[2])]
         # Hiding a plain word, as in mlflow:mlflow@host, would garble messages and give the word away.
         yield from (each for each in found if len(each) >= (16 if re.fullmatch("[a-z]+", each) else 6))
 
