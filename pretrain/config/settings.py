@@ -68,8 +68,10 @@ class ScheduleSettings(Section):
 
     learning_rate: Tunable[Annotated[float, Field(ge=0)] | None] = None
     """The peak rate. Default: from the model's width, 2e-3 for tiny to 2e-4 for base; a quarter with --init-from."""
-    lr_schedule: Tunable[Literal["constant", "linear", "cosine", "polynomial", "wsd"]] = "linear"
-    """What follows the warmup. wsd (warmup-stable-decay) holds the peak, and decays at the end."""
+    lr_schedule: Tunable[Literal["constant", "linear", "cosine", "polynomial", "polynomial-from-start", "wsd"]] = (
+        "linear"
+    )
+    """What follows the warmup. wsd holds the peak, and decays at the end. from-start counts its decay from step 0."""
     decay_proportion: Tunable[float] = Field(default=0.2, ge=0, le=1)
     """The share of the steps, at the end, over which wsd decays. In a branch, it is all the steps that are added."""
     decay_shape: Tunable[Literal["linear", "1-sqrt"]] = "linear"
@@ -77,7 +79,7 @@ class ScheduleSettings(Section):
     final_lr_ratio: Tunable[float] = Field(default=0.0, ge=0, le=1)
     """The rate at the end of a decay, as a share of the peak."""
     lr_power: Tunable[PositiveFloat] = 0.5
-    """The power of the polynomial schedule."""
+    """The power of the polynomial schedules."""
     warmup_proportion: Tunable[Annotated[float, Field(ge=0, le=1)] | None] = 0.1
     """The share of the steps over which the rate rises from 0."""
     warmup_steps: Tunable[Annotated[float, Field(ge=0)] | None] = None
@@ -93,7 +95,7 @@ class ScheduleSettings(Section):
 class OptimizerSettings(Section):
     """Optimizer"""
 
-    optimizer: Fixed[Literal["adam", "stable-adamw", "lamb", "muon"]] = "adam"
+    optimizer: Fixed[Literal["adam", "stable-adamw", "lamb", "apex-lamb", "muon"]] = "adam"
     """muon is for the layers' matrices, with Adam for the rest. Weight decay is decoupled, and spares vectors."""
     weight_decay: Tunable[float] = Field(default=0.01, ge=0)
     """Each update shrinks a weight by this times the learning rate."""

@@ -20,6 +20,7 @@ from pretrain.plan.phase import (
     section,
     under_one_schedule,
 )
+from pretrain.store.lineage import Lineage
 
 
 class Identity(BaseModel, frozen=True):
@@ -56,6 +57,7 @@ class History(BaseModel, frozen=True):
     recipe: tuple[str, Values] | None  # the name and values of a shipped one, which a later release may change
     branch: Branch | None
     rollback: Values | None  # the last request to roll back that the run has carried out
+    lineage: Lineage | None = None  # None leaves it to be traced from --init-from
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from pretrain.plan.branch import BranchPoint
 from pretrain.plan.plan import Branch, Plan
 from pretrain.store import checkpoints
 from pretrain.store.checkpoints import RECORD, Checkpoint
+from pretrain.store.migrations.recipes import recipe_as_given
 from pretrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,9 @@ class StoredRun:
 
     def changes(self, request: Request) -> Values:
         """What the request asks of this run. Whatever it leaves out stays as `settings` has it."""
-        if (recipe := self.plan.history.recipe) and request.file.is_recipe and request.file.name == recipe[0]:
-            request = replace(request, file=request.file._replace(values=recipe[1]))
+        if request.file.is_recipe:
+            values = recipe_as_given(self.plan.history.recipe, request.file.name, request.file.values)
+            request = replace(request, file=request.file._replace(values=values))
         given = request.values()
         # A branch's own config.yaml states its phases already.
         is_complete = request.file.is_generated and "branch_from" not in request.flags and not self.is_parent

@@ -1,15 +1,20 @@
 """The shipped recipes, against the figures of their publications."""
 
 import json
+from dataclasses import replace
 
 import pytest
+import torch
 
 from pretrain.config.phases import phases_of, updated
 from pretrain.config.yaml_files import read_config, recipes
 from pretrain.errors import UserError
 from pretrain.model import named_config
 from pretrain.plan.resolve import defaults
+from pretrain.run.trainer_setup import optimizer_of
+from pretrain.trainer import Trainer
 from tests.helpers import ROOT, cli, job_of, metrics, request
+from tests.published import publish
 
 PUBLISHED = ["bert-phase1", "bert-phase2", "mosaic-base", "nvidia-large-phase1", "nvidia-large-phase2"]
 SECOND_PHASES = [name for name in recipes() if name.endswith("-phase2")]
@@ -52,12 +57,15 @@ def test_nvidias_phases_give_its_batches_and_warmups():
     first, second = recipe("nvidia-large-phase1"), recipe("nvidia-large-phase2")
     assert (first.global_batch_size, second.global_batch_size) == (8 * 8192, 8 * 4096)
     assert [int(each.warmup_proportion * each.max_steps) for each in (first, second)] == [2000, 200]
-    assert [(each.optimizer, each.learning_rate) for each in (first, second)] == [("lamb", 6e-3), ("lamb", 4e-3)]
+    assert [(each.optimizer, each.learning_rate) for each in (first, second)] == [
+        ("apex-lamb", 6e-3),
+        ("apex-lamb", 4e-3),
+    ]
 
 
 def test_mosaics_samples_and_decay_are_converted():
     mosaic = recipe("mosaic-base")
-    assert mosaic.max_steps * mosaic.global_batch_size == 286_720_000
+    assert mosaic.max_steps * mosaic.global_batch_size == 286_720_000 and mosaic.eval_mask_rate == 0.15
     assert mosaic.weight_decay * mosaic.learning_rate == pytest.approx(1e-5)
 
 
@@ -109,11 +117,11 @@ TABLES = {
     ),
     "ettin-17m": (
         [
-            (1700, 1024, 4608, lambda _: 3e-3),
-            (250, 7999, 4608, one_minus_sqrt(3e-3, 0.5)),
-            (50, 7999, 4608, one_minus_sqrt(1.5e-3, 0.04)),
+            (1700, 1024, 2768, lambda _: 3e-3),
+            (250, 7999, 312, one_minus_sqrt(3e-3, 0.5)),
+            (50, 7999, 312, one_minus_sqrt(1.5e-3, 0.04)),
         ],
-        *(4, 125, 576, 3e-4),
+        *(4, 1, 2768, 3e-4),
     ),
 }
 
@@ -134,7 +142,46 @@ def test_a_phased_recipe_follows_its_published_formulas(name):
         assert schedule(step - first) == pytest.approx(expected, rel=5e-3)
         assert phase.samples(step)[1] == pytest.approx(batch, abs=1.5)
         assert phase.ramp.samples(phase.steps) * length / 1e9 == pytest.approx(tokens, rel=1e-3)
-        assert phase.optimizer.weight_decay * phase.schedule.learning_rate == pytest.approx(decay, rel=1e-4)
+        assert phase.optimizer.weight_decay * plan.first_schedule.learning_rate == pytest.approx(decay, rel=1e-4)
+
+
+def test_ettins_phases_take_as_many_steps_as_its_unpacked_batches_did():
+    """Its checkpoints are 8.5B tokens apart, and two of them are step596528 and step599525."""
+    plan = job_of("--config", "ettin-17m", "--model", "modern-tiny", "--vocab-size", 400, "--device", "cpu").plan
+    assert [each.steps for each in plan.phases] == pytest.approx([599_525, 100_000, 20_000], rel=5e-3)
+    assert plan.first.samples(0)[1] * 1024 == pytest.approx(8.5e9 / (599_525 - 596_528), rel=5e-3)
+
+
+def nvidias(peak, warmup, steps):
+    return lambda step: peak * (step / steps / warmup if step / steps < warmup else (1 - step / steps) ** 0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "published", "tolerance"),
+    [
+        ("nvidia-large-phase1", nvidias(6e-3, 0.2843, 7038), 1e-6),
+        ("nvidia-large-phase2", nvidias(4e-3, 0.128, 1563), 1e-6),
+        ("bert-phase1", lambda step: 1e-4 * (step / 1e4 if step < 1e4 else 1 - step / 1e6), 0.011),
+        ("mosaic-base", lambda step: 5e-4 * (step / 4200 if step < 4200 else 1 - 0.98 * (step - 4200) / 65_800), 1e-6),
+    ],
+)
+def test_a_recipes_rate_is_the_published_one_at_every_step(name, published, tolerance, tmp_path):
+    model = ["--init-from", publish(tmp_path)] if name in SECOND_PHASES else ["--model", "tiny", "--vocab-size", 400]
+    plan = job_of("--config", name, *model, "--max-seq-length", 64, "--device", "cpu").plan
+    steps, (_, rate) = range(0, plan.max_steps, plan.max_steps // 1000), plan.schedule(0)
+    assert [rate(step) for step in steps] == pytest.approx([published(step) for step in steps], rel=tolerance)
+
+
+def test_nvidias_lamb_gives_vectors_adams_step_and_matrices_the_trust_ratio():
+    given = job_of("--config", "nvidia-large-phase1", "--model", "tiny", "--vocab-size", 400, "--device", "cpu")
+    optimizer = replace(optimizer_of(given.plan.first.optimizer, given.objective), learning_rate=0.01)
+    model = torch.nn.Linear(8, 4)
+    weight, bias = (each.detach().clone() for each in model.parameters())
+    Trainer(model, lambda model, x: model(x).sum(), optimizer, precision="fp32").step([torch.ones(8)])
+    # The first direction of Adam is the gradient's sign.
+    torch.testing.assert_close(model.bias, bias - 0.01)
+    direction = 1 + 0.01 * weight
+    torch.testing.assert_close(model.weight, weight - 0.01 * direction * weight.norm() / direction.norm())
 
 
 def test_adapt_moves_a_model_to_a_new_vocabulary_at_the_whole_rate(small, tmp_path):

@@ -12,6 +12,7 @@ optimizer: adam
 bias_correction: false
 learning_rate: 1.0e-4
 lr_schedule: linear
+final_lr_ratio: 0.1  # where one decay over the million steps stands at step 900,000
 warmup_steps: 10000
 weight_decay: 0.01
 beta1: 0.9

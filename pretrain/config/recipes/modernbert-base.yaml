@@ -1,5 +1,4 @@
 # ModernBERT-base (Warner et al., 2024). docs/recipes.md says what differs from the publication.
-# Its weight decay of 1e-5 is not multiplied by the peak rate, so here it is divided by each phase's.
 model: modern-base
 weight_init: bert
 objective: mlm
@@ -12,6 +11,7 @@ beta1: 0.9
 beta2: 0.98
 epsilon: 1.0e-6
 max_grad_norm: 0
+weight_decay: 0.0125  # published as 1e-5, which their optimizer divides by the first phase's peak in every phase
 phases:
   - max_tokens: 1719B
     max_seq_length: 1024
@@ -23,14 +23,12 @@ phases:
     learning_rate: 8.0e-4
     lr_schedule: constant
     warmup_tokens: 3B
-    weight_decay: 0.0125
   - max_tokens: 250B
     max_seq_length: 8192
     global_rope_theta: 160000
     global_batch_size: 576
     learning_rate: 3.0e-4
     lr_schedule: constant
-    weight_decay: 0.033333
   - max_tokens: 50B
     max_seq_length: 8192
     global_batch_size: 576
@@ -39,4 +37,3 @@ phases:
     decay_proportion: 1
     decay_shape: 1-sqrt
     final_lr_ratio: 0.001
-    weight_decay: 0.033333

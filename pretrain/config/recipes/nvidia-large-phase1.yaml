@@ -9,10 +9,10 @@ max_seq_length: 128
 global_batch_size: 65536
 max_steps: 7038
 precision: fp16
-optimizer: lamb
+optimizer: apex-lamb
 bias_correction: true
 learning_rate: 6.0e-3
-lr_schedule: polynomial
+lr_schedule: polynomial-from-start
 lr_power: 0.5
 warmup_proportion: 0.2843
 weight_decay: 0.01

@@ -9,10 +9,10 @@ max_seq_length: 512
 global_batch_size: 32768
 max_steps: 1563
 precision: fp16
-optimizer: lamb
+optimizer: apex-lamb
 bias_correction: true
 learning_rate: 4.0e-3
-lr_schedule: polynomial
+lr_schedule: polynomial-from-start
 lr_power: 0.5
 warmup_proportion: 0.128
 weight_decay: 0.01

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pretrain.errors import UserError
+from pretrain.store.migrations.recipes import UNRECORDED
 
 Record = dict[str, Any]
 
@@ -120,7 +121,8 @@ def _checkpoint_2_to_3(record: Record) -> Record:
         "order_seed": old["seed"] if record["order_seed"] is None else record["order_seed"],
         "warmup_basis": record["warmup_basis"],
         "first_total": record["first_total"] or old["max_steps"],
-        "recipe": None,
+        "recipe": [UNRECORDED, {}],
+        "lineage": None,
         "rollback": record["rollback"],
         "branch": branch and {"step": branch["step"], "settings": _plan_2_to_3(branch["settings"])},
     }
