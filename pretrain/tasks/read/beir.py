@@ -8,6 +8,7 @@ from typing import Any
 
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
+from pretrain.tasks.read.scores import decimal
 from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
 
@@ -84,7 +85,7 @@ class Collections:
         judgements = []
         for place, row in used_rows(qrels, names, self._settings).items():
             query, passage, *given = (columns.cell(qrels, name, row[name]) for name in names)
-            if (grade := columns.number(given[0]) if given else 1.0) is None:
+            if (grade := decimal(given[0]) if given else 1.0) is None:
                 raise UserError(f"{qrels}, row {place}: {names[2]} holds {given[0][:40]!r}, which is no number")
             judgements.append((place, query, passage, max(0.0, grade)))
         return judgements

@@ -11,6 +11,7 @@ from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.beir import Collections, Judged, is_beir, titled_text
 from pretrain.tasks.read.examples import Examples, Splits
+from pretrain.tasks.read.scores import decimal
 from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
 
@@ -147,7 +148,7 @@ def _from_table(path: Path, names: _Columns, settings: TaskSettings) -> Iterator
 
 
 def _as_grade(text: str) -> float | None:
-    return _WORDS.get(text.casefold(), columns.number(text))
+    return _WORDS.get(text.casefold(), decimal(text))
 
 
 def _grade(path: Path, place: int, column: str, value: Any) -> float:
