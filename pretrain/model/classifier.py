@@ -23,6 +23,7 @@ class Classifier(nn.Module, ABC):
         super().__init__()
         self.encoder, self.config, self.labels = encoder, encoder.config, list(labels)
         self.problem_type = "regression" if len(labels) == 1 else "single_label_classification"
+        self.head_entries: dict[str, object] = {}  # of config.json, which hold only for the head that was loaded
 
     @abstractmethod
     def head(self, pooled: Tensor, ops: Ops) -> Tensor:

@@ -15,7 +15,7 @@ from pretrain.model.families.table import new_classifier
 from pretrain.model.init.weight_init import init_as_published
 from pretrain.model.io import pretrained
 from pretrain.model.io.huggingface import count_labels, load_classifier, load_stock
-from pretrain.model.io.sentence_transformers import read_sentence_files
+from pretrain.model.io.sentence_transformers import read_sentence_files, tokenizer_length
 from pretrain.model.size import require_room
 from pretrain.parallel import Group
 from pretrain.tasks.pooling import Pooling, read_pooling
@@ -38,6 +38,8 @@ class Start:
 
         def pooling() -> Pooling:
             files = read_sentence_files(location, cross_encoder=True) if is_cross_encoder else config.sentence_files
+            if is_cross_encoder and not files:
+                return Pooling(max_length=tokenizer_length(location))
             return read_pooling(files, location).within(settings.max_seq_length or config.max_length)
 
         self.pooling = Pooling(**group.on_root(lambda: asdict(pooling()))) if embeds_texts else Pooling()

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.errors import UserError
-from pretrain.model.config_files import hub_file, parse_json, reading
+from pretrain.model.config_files import hub_file, parse_json, read_config_file, reading
 
 Files = Mapping[str, bytes]
 
@@ -114,10 +114,16 @@ def _read(source: str) -> dict[str, bytes]:
         if encoder := next((folder / name for name in _ENCODER_NAMES if (folder / name).is_file()), None):
             files[ENCODER] = encoder.read_bytes()
         # Newer releases keep the length in the tokenizer's configuration alone, which is written anew.
-        if length_in(files) is None and (path := folder / "tokenizer_config.json").is_file():
-            length = entries_in({path.name: path.read_bytes()}, path.name).get("model_max_length")
-            return with_length(files, length) if isinstance(length, int) and length < 1 << 30 else files
-        return files
+        length = None if length_in(files) else tokenizer_length(source)
+        return with_length(files, length) if length else files
+
+
+def tokenizer_length(source: str) -> int | None:
+    name = "tokenizer_config.json"
+    with reading(source):
+        path = Path(source, name) if Path(source).is_dir() else hub_file(source, name)
+        length = read_config_file(path).get("model_max_length") if path and path.is_file() else None
+    return length if isinstance(length, int) and length < 1 << 30 else None
 
 
 def write_sentence_files(folder: Path, files: Files) -> None:
@@ -212,8 +218,7 @@ def _download(source: str) -> Path | None:
     if (listing := hub_file(source, MODULES)) is None:
         return None
     any(hub_file(source, name) for name in _ENCODER_NAMES)
-    for name in (MODEL, "tokenizer_config.json"):
-        hub_file(source, name)
+    hub_file(source, MODEL)
     for kind, inner in _modules(listing.read_bytes(), source):
         if inner and kind != "Normalize":
             hub_file(source, f"{inner}/config.json")

@@ -1,7 +1,7 @@
 """The passages that answer a query, by the similarity of their vectors to its own, or by a cross-encoder's score."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,18 @@ class Search(Task):
         self.summary = f"search ({layout}), among {passages:,} passages in the test"
         if settings.epochs and settings.global_batch_size < 2:
             raise UserError("--task search learns from the other passages of a batch: raise --global-batch-size")
+
+    def questions(self, examples: Examples) -> list[list[Sequence[str]]]:
+        """A query with each of its passages, and also alone if the test can rank one of those.
+
+        So a trained query is seen in a shared collection, but a stock question about other documents is not.
+        """
+        pool = set(self.splits["test"].passages)
+        relevant = ([examples.passages[number] for number, grade in own if grade] for own in examples.targets)
+        return [
+            [*((query, text) for text in own), *[(query,)] * (not pool.isdisjoint(own))]
+            for (query,), own in zip(examples.inputs, relevant, strict=True)
+        ]
 
     def describe_model(self, start: Start) -> dict[str, Any]:
         if not start.cross_encoder:
