@@ -92,9 +92,10 @@ def _macro_f1(totals: Floats) -> float:
 
 
 def _in_one_label(totals: Floats, examples: int) -> list[Floats]:
-    """The rarest label is found or missed, or an average example is."""
-    rarest = np.arange(len(totals)) == totals[:, 1:].sum(1).argmin()
-    return [np.outer(labels, outcome) for labels in (rarest, totals[:, 2] / examples) for outcome in (_RIGHT, _MISSED)]
+    """An average example is all found or all missed, with its usual labels or with the rarest."""
+    usual = totals[:, 2] / examples
+    rarest = (np.arange(len(totals)) == totals[:, 1:].sum(1).argmin()) * max(1.0, usual.sum())
+    return [np.outer(labels, outcome) for labels in (rarest, usual) for outcome in (_RIGHT, _MISSED)]
 
 
 def _with_every_label(totals: Floats) -> tuple[Floats, Floats]:
@@ -152,7 +153,10 @@ MAJORITY_ACCURACY = Metric("majority_accuracy", lambda classes: float(np.bincoun
 
 
 def _correlation(a: NDArray[Any], b: NDArray[Any]) -> float | None:
-    return float(np.corrcoef(a, b)[0, 1]) if np.ptp(a) and np.ptp(b) else None
+    if a.min() == a.max() or b.min() == b.max():
+        return None
+    a, b = a - a.mean(), b - b.mean()
+    return min(1.0, max(-1.0, float(a @ b / math.sqrt((a @ a) * (b @ b)))))
 
 
 def _ranks(values: NDArray[Any]) -> NDArray[Any]:

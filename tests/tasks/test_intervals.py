@@ -1,5 +1,6 @@
 """`compare`'s intervals, against textbook cases and in simulation."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,10 +9,11 @@ import scipy.stats
 
 from pretrain.commands.compare.intervals import Jackknifed, Measured, interval
 from pretrain.tasks.fine_tuner import Fit
-from pretrain.tasks.metrics import Metric, mean_of_column
+from pretrain.tasks.metrics import ACCURACY, F1, MACRO_F1, PEARSON, Metric, mean_of_column
 from pretrain.tasks.tuning import tune
+from tests.tasks.simulated_scores import WORLDS, coverage
 
-MEAN, UNBOUNDED = mean_of_column("mean", 0), Metric("error", np.mean, bounds=(0, np.inf))
+MEAN = mean_of_column("mean", 0)
 
 
 def measured(outcomes):
@@ -21,11 +23,11 @@ def measured(outcomes):
         each = np.hstack([outcomes, np.tile(added, (len(outcomes), 1))])
         return Jackknifed(each.mean(1), (each.sum(1, keepdims=True) - each) / (each.shape[1] - 1))
 
-    return Measured(MEAN, jackknifed(), (jackknifed(0), jackknifed(1)))
+    return Measured(MEAN, outcomes.shape[1], jackknifed(), (jackknifed(0), jackknifed(1)))
 
 
-def measure(outcomes, metric=None, groups=None):
-    return Measured.of(outcomes[..., None], metric or MEAN, np.arange(outcomes.shape[1]) if groups is None else groups)
+def measure(outcomes, groups=None):
+    return Measured.of(outcomes[..., None], MEAN, np.arange(outcomes.shape[1]) if groups is None else groups)
 
 
 @pytest.mark.parametrize(("right", "rows"), [(20, 20), (19, 20), (0, 20), (10, 20), (99, 100), (300, 390)])
@@ -34,16 +36,51 @@ def test_for_an_accuracy_it_is_clopper_and_pearsons_interval(right, rows):
     assert ours == pytest.approx(tuple(scipy.stats.binomtest(right, rows).proportion_ci()), abs=1e-6)
 
 
-def test_without_seeds_or_bounds_a_difference_has_the_paired_t_interval():
-    first, second = np.random.default_rng(0).random((2, 1, 50))
-    ours = interval(*(measure(each, UNBOUNDED) for each in (second, first)))
-    assert ours == pytest.approx(tuple(scipy.stats.ttest_rel(second[0], first[0]).confidence_interval()))
+def test_with_many_examples_a_difference_has_the_paired_t_interval():
+    first, second = np.random.default_rng(0).random((2, 1, 400))
+    ours = interval(*map(measure, (second, first)))
+    assert ours == pytest.approx(tuple(scipy.stats.ttest_rel(second[0], first[0]).confidence_interval()), abs=0.004)
 
 
 def test_with_examples_that_agree_it_is_welchs_interval():
     first, second = np.array([0.5, 0.6, 0.52]), np.array([0.7, 0.71, 0.69])
-    ours = interval(*(measure(np.tile(each[:, None], 20), UNBOUNDED) for each in (second, first)))
+    ours = interval(*(measured(np.tile(each[:, None], 100_000)) for each in (second, first)))
     assert ours == pytest.approx(tuple(scipy.stats.ttest_ind(second, first, equal_var=False).confidence_interval()))
+
+
+def test_for_normal_scores_a_correlation_has_about_fishers_interval():
+    scores = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.9], [0.9, 1]], 300)
+    ours = interval(Measured.of([scores], PEARSON, np.arange(300)))
+    assert ours == pytest.approx(tuple(scipy.stats.pearsonr(*scores.T).confidence_interval()), abs=0.004)
+
+
+@pytest.mark.parametrize("metric", [F1, MACRO_F1, ACCURACY], ids=lambda metric: metric.name)
+def test_the_jackknife_reads_each_example_once_and_gives_what_leaving_out_does(metric):
+    """So its time is linear in the labels."""
+    truth, guesses = np.random.default_rng(0).random((2, 60, 50)) < 0.1
+    counts, read = np.stack([truth & guesses, guesses, truth], 2), []
+    counting = replace(metric.compute, totals=lambda each: read.append(len(each)) or metric.compute.totals(each))
+    found = Measured.of([counts], replace(metric, compute=counting), np.arange(60) // 2).found
+    assert sum(read) == 60
+    assert found.left_out[0] == pytest.approx([metric.compute(counts[np.arange(60) // 2 != n]) for n in range(30)])
+
+
+@pytest.mark.parametrize(
+    ("name", "seeds", "copies"),
+    [
+        ("accuracy 0.9", 1, 1),
+        ("accuracy 0.99", 3, 1),
+        ("accuracy 0.8", 1, 5),
+        ("f1 rare", 1, 1),
+        ("matthews 0.99", 1, 1),
+        ("macro_f1 long tail", 1, 1),
+        ("entity f1 dense", 1, 1),
+        ("spearman 0.99", 1, 1),
+        ("ndcg 0.97", 1, 3),
+    ],
+)
+def test_intervals_cover_the_truth_from_20_examples_on(name, seeds, copies):
+    assert min(coverage(WORLDS[name], 20, seeds, copies, trials=100, advantage=0.5)[0]) >= 0.93
 
 
 def test_copies_of_an_example_in_one_group_add_no_certainty():

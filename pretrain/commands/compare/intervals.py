@@ -57,24 +57,25 @@ class Measured:
     """One model's scores."""
 
     metric: Metric
+    groups: int
     found: Jackknifed
     extremes: tuple[Jackknifed, Jackknifed] | None  # with one more fold, the worst and the best
-    bias: tuple[float, float] = (0.0, 0.0)  # how much further the ends must reach. Two models share most of it
+    bias: tuple[float, float] = (0.0, 0.0)  # how much further down and up the ends go. Two models share most of it
 
     @classmethod
     def of(cls, statistics: Sequence[Statistics], metric: Metric, groups: Ints) -> "Measured":
         """`statistics` has each seed's. `groups` numbers the examples' independent groups from 0, in random order."""
-        folds = groups % _MOST_FOLDS
+        folds, count = groups % _MOST_FOLDS, int(groups.max()) + 1
         if not isinstance(ratio := metric.compute, Ratio):
             # Only a correlation can be undefined, when all answers are the same. It then counts as 0.
             rests = [folds != fold for fold in range(folds.max() + 1)] if folds.any() else [folds == 0]
             rows = [[metric.compute(each[rest]) or 0.0 for rest in (folds >= 0, *rests)] for each in statistics]
-            return cls(metric, Jackknifed.of(rows), None)
+            return cls(metric, count, Jackknifed.of(rows), None)
         members = np.split(np.argsort(folds, kind="stable"), np.cumsum(np.bincount(folds))[:-1])
         size = float(np.bincount(groups)[groups].mean())  # of the group that an example is in
         seeds, biases = zip(*(_with_extremes(ratio, each, members, size) for each in statistics), strict=True)
         found, worst, best = (Jackknifed.of(rows) for rows in zip(*seeds, strict=True))
-        return cls(metric, found, (worst, best), tuple(np.mean(biases, 0).tolist()))
+        return cls(metric, count, found, (worst, best), tuple(np.mean(biases, 0).tolist()))
 
 
 def _with_extremes(
@@ -91,7 +92,7 @@ def _with_extremes(
         for whole in (totals, extremes[0], extremes[-1])
     )
     lowest, highest = ratio.unbiased(extremes[0])[0], ratio.unbiased(extremes[-1])[1]
-    bias = [ratio.of_totals(lowest) - worst[0], ratio.of_totals(highest) - best[0]]
+    bias = [worst[0] - ratio.of_totals(lowest), ratio.of_totals(highest) - best[0]]
     return [found, [*worst, found[0]], [*best, found[0]]], bias
 
 
@@ -109,21 +110,21 @@ def interval(model: Measured, baseline: Measured | None = None) -> tuple[float, 
 
     def end(side: int) -> float:
         """`side` is -1 for the lower end, and 1 for the upper."""
-        parts = [(sign, each.extremes[sign == side] if each.extremes else each.found) for sign, each in signed]
-        mean = sum(sign * each.mean for sign, each in parts)
-        left_out = np.sum([sign * each.left_out.mean(0) for sign, each in parts], 0)
-        variance = max(0.0, _jackknife(left_out) - sum(each.noise for _, each in parts))
-        if model.extremes:
-            width = most - least
-            reach = least + width * _beta_end((mean - least) / width, variance / width**2, side)
-            reach += 0 if baseline else model.bias[side > 0]
-        elif baseline:
-            reach = mean + side * _t(len(left_out) - 1) * math.sqrt(variance)
+        if parts := [(sign, each.extremes[sign == side]) for sign, each in signed if each.extremes]:
+            mean, width = sum(sign * each.mean for sign, each in parts), most - least
+            share = _beta_end((mean - least) / width, _of_examples(parts) / width**2, side)
+            reach = max(0.0, side * (least + width * share - middle)) + (0 if baseline else model.bias[side > 0])
         else:
-            reach = (_correlation_end if most == 1 else _error_end)(mean, variance, len(left_out), side)
-        return min(most, max(least, middle + side * math.hypot(max(0.0, side * (reach - middle)), of_seeds)))
+            reach = _paired_reach(model, baseline, side) if baseline else _reach(model, side)
+        return min(most, max(least, middle + side * math.hypot(reach, of_seeds)))
 
     return end(-1), end(1)
+
+
+def _of_examples(signed: Sequence[tuple[int, Jackknifed]]) -> float:
+    """The variance of a sum of mean scores that comes from the choice of examples."""
+    left_out = np.sum([sign * each.left_out.mean(0) for sign, each in signed], 0)
+    return max(0.0, _jackknife(left_out) - sum(each.noise for _, each in signed))
 
 
 def _beta_end(mean: float, variance: float, side: int) -> float:
@@ -133,14 +134,31 @@ def _beta_end(mean: float, variance: float, side: int) -> float:
     return float(betaincinv(mean * count, (1 - mean) * count, 0.5 + side * (0.5 - _TAIL)))
 
 
-def _correlation_end(mean: float, variance: float, folds: int, side: int) -> float:
-    mean = min(1 - 1e-9, max(1e-9 - 1, mean))
-    deviation = math.sqrt(variance) / (1 - mean**2)
-    return math.tanh(math.atanh(mean) + side * _t(folds - 1) * deviation)
+def _reach(model: Measured, side: int) -> float:
+    """How far the interval of a correlation or an error goes on one side.
+
+    Few examples often hide their variance, so it is at least that of normally distributed scores.
+    """
+    found, count = model.found, model.groups
+    mean, variance, folds = found.mean, _of_examples([(1, found)]), found.left_out.shape[1]
+    t = side * _t(folds - 1)
+    if model.metric.bounds[0] < 0:
+        inside = math.copysign(min(abs(mean), 1 - 1 / (count + 1) ** 2), mean)
+        deviation = math.sqrt(max(variance / (1 - inside**2) ** 2, 1 / max(1, count - 3)))
+        end = math.tanh(math.atanh(inside) + t * deviation)
+    else:
+        end = mean and mean * math.exp(t * math.sqrt(max(variance / mean**2, 0.5 / count)))
+    bias = (folds - 1) * (float(found.left_out.mean()) - mean)  # Quenouille's
+    return max(0.0, side * (end - mean)) + max(0.0, -side * bias)
 
 
-def _error_end(mean: float, variance: float, folds: int, side: int) -> float:
-    return mean and mean * math.exp(side * _t(folds - 1) * math.sqrt(variance) / mean)
+def _paired_reach(model: Measured, baseline: Measured, side: int) -> float:
+    """The same for a difference, from each model's own reach and their correlation (Zou 2007)."""
+    a, b = (_of_examples([(1, each.found)]) for each in (model, baseline))
+    covariance = (a + b - _of_examples([(1, model.found), (-1, baseline.found)])) / 2
+    correlation = min(1.0, max(-1.0, covariance / math.sqrt(a * b))) if a * b else 0.0
+    first, second = _reach(model, side), _reach(baseline, -side)
+    return math.sqrt((first - second) ** 2 + 2 * (1 - correlation) * first * second)
 
 
 def _jackknife(left_out: Floats) -> float:
