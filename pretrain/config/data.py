@@ -74,7 +74,9 @@ class CorpusSettings(BaseModel):
     vocab_size: OfTokenizer[int | None] = Field(default=None, ge=64, le=LARGEST_VOCABULARY)
     """The most tokens in the vocabulary to train. Default: one that suits the corpus, at most 30,522."""
     cased: OfTokenizer[bool] = False
-    """Keep capitals, for a trained WordPiece vocabulary or a bare vocab.txt. The other kinds always do."""
+    """Keep capitals, as all but a trained WordPiece and a bare vocab.txt do. --new-tokenizer follows the model."""
+    whole_special_tokens: OfData[bool] = Field(default=True, json_schema_extra=FILE_ONLY)
+    """A special token that was added to the tokenizer, such as [DRUG], is one token in the text too."""
     cache_dir: Free[Path | None] = None
     """Where tokenized corpora are kept; every node must see it. Default: $PRETRAIN_CACHE_DIR or ~/.cache/pretrain."""
 

@@ -53,7 +53,7 @@ def test_saved_files_give_the_same_ids_in_stock_transformers(cased, tmp_path):
     stock.save_pretrained(tmp_path / "again")
     assert load_tokenizer(tmp_path / "again").fingerprint == tokenizer.fingerprint
     assert load_tokenizer(tmp_path / "saved").fingerprint == tokenizer.fingerprint
-    assert load_tokenizer(tmp_path / "saved" / "vocab.txt", cased).fingerprint == tokenizer.fingerprint
+    assert [each.tolist() for each in load_tokenizer(tmp_path / "saved" / "vocab.txt", cased).encode(texts)] == ids
 
 
 def test_the_same_text_gives_the_same_vocabulary_in_any_process():

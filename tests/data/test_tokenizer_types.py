@@ -187,10 +187,12 @@ def test_a_pipeline_that_cannot_be_run_in_fragments_is_refused(tmp_path):
 
 @pytest.mark.parametrize("kind", ["wordpiece", *TYPES])
 def test_a_large_corpus_is_checked_whatever_its_tokenizer(kind, tmp_path, monkeypatch):
-    compared, compare = [], parity._compare
+    compared, compare = [], parity.hold_to_stock
     monkeypatch.setattr(parity, "_LARGE", 0)
     monkeypatch.setattr(
-        parity, "_compare", lambda ours, stock, *rest: [compared.append(ours == stock), compare(ours, stock, *rest)]
+        parity,
+        "hold_to_stock",
+        lambda ours, stock, *rest: [compared.append(ours == stock), compare(ours, stock, *rest)],
     )
     prepared(tmp_path / "out", write_documents(tmp_path / "a.jsonl", [*TEXTS, " ".join(TEXTS)]), tokenizer_type=kind)
     assert compared == [True]

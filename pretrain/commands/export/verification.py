@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pretrain.data import Batch, Tokenizer
 from pretrain.data.arrays import offsets_of, ranges
+from pretrain.data.tokenize.parity import check_probes
 from pretrain.errors import UserError
 from pretrain.model import Encoder, Inputs, Ops
 from pretrain.model.classifier import Classifier
@@ -18,17 +19,13 @@ from pretrain.model.io.onnx_export import output_names
 Forward = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]  # padded inputs -> outputs, both by name
 
 _TOLERANCE = 2e-4  # of an output's largest value
-_TEXT = "Dr. Müller's naïve CAFÉ sold 1,024 crêpes—twice (東京, Москва)!"
 
 
 def check_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     import transformers
 
     stock = transformers.AutoTokenizer.from_pretrained(folder)
-    # The last words are the ones that an extended vocabulary has gained.
-    for text in (_TEXT, tokenizer.decode(tokenizer.ordinary_ids[-50:])):
-        if stock(text, add_special_tokens=False)["input_ids"] != tokenizer.encode([text])[0].tolist():
-            raise UserError(f"stock transformers gives other token ids for {text[:60]!r}, so nothing was exported")
+    check_probes(tokenizer, stock, "the export", "nothing was exported")
 
 
 def check_stock(model: Encoder | Classifier, folder: Path) -> str:

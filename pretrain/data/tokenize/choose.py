@@ -17,7 +17,8 @@ from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.store.digests import digest
 
-_COPY_VERSION = 2  # in the key of a cached copy; raise it when the same files come to be read in another way
+_COPY_VERSION = 3  # in the key of a cached copy; raise it when the same files come to be read in another way
+_TRAINING_VERSION = 2  # the same for a tokenizer that is trained
 
 
 def find_tokenizer(files: Sequence[File], settings: CorpusSettings, cache: Path, group: Group) -> Tokenizer:
@@ -38,10 +39,8 @@ def find_tokenizer(files: Sequence[File], settings: CorpusSettings, cache: Path,
             )
         if (settings.vocab_size or 0) > LARGEST_VOCABULARY:  # from a model's config.json
             raise UserError(f"a vocab_size of {settings.vocab_size:,} is past the limit of {LARGEST_VOCABULARY:,}")
-        key = [reading_key(files, settings), settings.vocab_size, settings.cased]
-        if settings.tokenizer_type:
-            key.append(settings.tokenizer_type)
-        folder = cache / "tokenizers" / digest(key)
+        key = [reading_key(files, settings), settings.vocab_size, settings.cased, settings.tokenizer_type]
+        folder = cache / "tokenizers" / digest([*key, _TRAINING_VERSION])
         build_once(folder, lambda into: train_tokenizer(files, settings).save(into))
         return str(folder)
 
@@ -55,7 +54,7 @@ def find_tokenizer(files: Sequence[File], settings: CorpusSettings, cache: Path,
     tokenizer = group.build(load)
     if settings.tokenizer or any(file.is_prepared for file in files):
         group.build(lambda: _check_given(tokenizer, settings))
-    return tokenizer
+    return tokenizer if settings.whole_special_tokens else tokenizer.without_markers()
 
 
 def _check_given(tokenizer: Tokenizer, settings: CorpusSettings) -> None:

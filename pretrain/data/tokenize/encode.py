@@ -17,7 +17,7 @@ _MEASURED = 1 << 16  # characters that are tokenized again, to see what unknown 
 class Encoded(NamedTuple):
     ids: NDArray[np.uint32]  # of all texts end to end
     lengths: Ints  # [texts]
-    lost: int  # characters that became unknown tokens
+    lost: int  # characters that became unknown tokens, or were dropped
 
 
 def encode(texts: list[str], tokenizer: Tokenizer, exact: bool = False, by_word_from: int = _WORTH_IT) -> Encoded:
@@ -26,13 +26,14 @@ def encode(texts: list[str], tokenizer: Tokenizer, exact: bool = False, by_word_
     Prose repeats its words many times in a few megabytes. Where no token can cross a space, each distinct word
     is tokenized once. Arrow finds them, without holding the interpreter's lock.
     """
+    joiners = sum(text.count(each) for each in tokenizer.dropped_joiners for text in texts)
     if (
         exact
         or sum(map(len, texts)) < by_word_from
         or not (tokenizer.splits_at_spaces or tokenizer.splits_before_spaces)
     ):
-        ids, lengths = _in_batches(texts, tokenizer)
-        return Encoded(ids, lengths, _lost(texts, ids, lengths, None, tokenizer))
+        ids, lengths = encode_in_batches(texts, tokenizer)
+        return Encoded(ids, lengths, joiners + _lost(texts, ids, lengths, None, tokenizer))
     import pyarrow.compute
 
     if tokenizer.splits_at_spaces:
@@ -41,14 +42,14 @@ def encode(texts: list[str], tokenizer: Tokenizer, exact: bool = False, by_word_
         split = pyarrow.compute.split_pattern(pyarrow.array([text.replace(" ", "\n ") for text in texts]), "\n")
     words = split.values.dictionary_encode()
     distinct, which = words.dictionary.to_pylist(), words.indices.to_numpy()
-    distinct_ids, distinct_lengths = _in_batches(distinct, tokenizer)
+    distinct_ids, distinct_lengths = encode_in_batches(distinct, tokenizer)
     lengths = distinct_lengths[which]
     ids = distinct_ids[ranges(offsets_of(distinct_lengths)[which], lengths)]
-    lost = _lost(distinct, distinct_ids, distinct_lengths, which, tokenizer)
+    lost = joiners + _lost(distinct, distinct_ids, distinct_lengths, which, tokenizer)
     return Encoded(ids, np.diff(offsets_of(lengths)[split.offsets.to_numpy()]), lost)
 
 
-def _in_batches(texts: list[str], tokenizer: Tokenizer) -> tuple[NDArray[np.uint32], Ints]:
+def encode_in_batches(texts: list[str], tokenizer: Tokenizer) -> tuple[NDArray[np.uint32], Ints]:
     sizes = offsets_of(np.fromiter(map(len, texts), dtype=np.int64) + 16)
     bounds = [*np.searchsorted(sizes, np.arange(0, sizes[-1], _BATCH)), len(texts)]
     batches = [tokenizer.encode_flat(texts[start:stop]) for start, stop in pairwise(bounds)]
@@ -57,6 +58,9 @@ def _in_batches(texts: list[str], tokenizer: Tokenizer) -> tuple[NDArray[np.uint
 
 def _lost(texts: list[str], ids: NDArray[np.uint32], lengths: Ints, uses: Ints | None, tokenizer: Tokenizer) -> int:
     """`uses` names a text for each time that it occurs. Where many have unknown tokens, a sample stands for all."""
+    if tokenizer.with_unknown is not tokenizer:
+        tokenizer = tokenizer.with_unknown
+        ids, lengths = encode_in_batches(texts, tokenizer)
     if tokenizer.unk_id is None or not len(places := np.flatnonzero(ids == tokenizer.unk_id)):
         return 0
     owners, unknown = np.unique(np.searchsorted(np.cumsum(lengths), places, side="right"), return_counts=True)

@@ -17,7 +17,7 @@ import tokenizers
 from pretrain.config.data import DataSettings
 from pretrain.data.cache import build_once, cache_folder, read_record
 from pretrain.data.read.documents import reading_key
-from pretrain.data.read.find_files import list_files, merged
+from pretrain.data.read.find_files import evaluation_files, merged, training_files
 from pretrain.data.tokenize.loading import load_tokenizer
 from pretrain.data.tokenize.tokenizer import Tokenizer
 from pretrain.data.tokenize.train_subwords import count_words, split_words
@@ -41,11 +41,11 @@ _MARGIN = 1e-3  # of a Unigram score
 
 def extend_tokenizer(base: Tokenizer, count: int, settings: DataSettings, group: Group) -> tuple[str, Pieces]:
     """Collective. The folder of `base` with up to `count` more words, the same ones every time for the same text."""
-    files = merged(list_files(settings.data, group))
+    files = merged(training_files(settings, group))
     if ready := [file for file in files if file.is_prepared or file.is_shard]:
         raise UserError(f"--extend-vocab needs the raw text, but {ready[0].path} is tokenized already")
     if settings.eval_data:  # its words would get rows that training never reaches
-        held_out = set(merged(list_files(settings.eval_data, group)))
+        held_out = set(merged(evaluation_files(settings.eval_data, settings, group)))
         files = [file for file in files if file not in held_out] or files
     key = digest(["extended", VERSION, base.fingerprint, reading_key(files, settings), count])
     folder = cache_folder(settings.cache_dir, group) / "tokenizers" / key

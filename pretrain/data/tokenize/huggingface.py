@@ -95,7 +95,7 @@ class PythonTokenizer(Tokenizer):
     ) -> None:
         super().__init__(backend, roles)
         self._files, self._lock = dict(files), threading.Lock()
-        self.fingerprint = fingerprint
+        self.fingerprint, self.with_unknown = fingerprint, self
         self.is_plain_bert = self.splits_at_spaces = False
         self._is_pipeline = backend.pre_tokenizer is not None  # only ESM's, from `_vocabulary_only`
 
@@ -147,9 +147,7 @@ class PythonTokenizer(Tokenizer):
         if self._is_pipeline:
             return super().encode_flat(texts)
         with self._lock:  # MeCab keeps the sentence that it is working on
-            rows = [
-                list(chain.from_iterable(stock_ids(self._stock, self._inside_specials.split(text)))) for text in texts
-            ]
+            rows = [list(chain.from_iterable(stock_ids(self._stock, self._in_parts(text)))) for text in texts]
         return np.fromiter(chain.from_iterable(rows), dtype=np.uint32), np.array([len(row) for row in rows], np.int64)
 
     def unknown_characters(self, texts: Sequence[str]) -> list[int]:
@@ -164,12 +162,10 @@ class PythonTokenizer(Tokenizer):
         begins = super().lone_tokens()[0]
         return begins, np.zeros_like(begins)  # it finds words of several ideographs
 
-    @cached_property
-    def _inside_specials(self) -> re.Pattern[str]:
-        """Text that is cut at these places holds no special token."""
-        return re.compile(
-            "|".join(f"(?<={re.escape(name[0])})(?={re.escape(name[1:])})" for name in self._special_names)
-        )
+    def _in_parts(self, text: str) -> list[str]:
+        """None of them holds a special token that is taken as text."""
+        places = "|".join(f"(?<={re.escape(name[0])})(?={re.escape(name[1:])})" for name in self._as_text)
+        return re.split(places, text) if places else [text]
 
     @cached_property
     def _stock(self) -> Any:

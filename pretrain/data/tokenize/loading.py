@@ -16,7 +16,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from pretrain.data.read.streams import open_text
 from pretrain.data.tokenize.huggingface import PROBES, PythonTokenizer, auto_tokenizer, from_stock, stock_ids
 from pretrain.data.tokenize.locate import TokenizerFiles, locate, token_text
-from pretrain.data.tokenize.tokenizer import CONFIG, MOST_TOKENS, Tokenizer
+from pretrain.data.tokenize.tokenizer import CONFIG, MOST_TOKENS, NORMALIZER_OPTIONS, Tokenizer
 from pretrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,6 @@ BERT_ROLES = {
 }
 _ROBERTA_ROLES = dict(zip(BERT_ROLES, ("<pad>", "<unk>", "<s>", "</s>", "<mask>"), strict=True))
 _STAND_INS = {"cls_token": "bos_token", "sep_token": "eos_token"}
-_NORMALIZER_OPTIONS = {
-    "do_lower_case": "lowercase",
-    "strip_accents": "strip_accents",
-    "tokenize_chinese_chars": "handle_chinese_chars",
-}
 
 
 def load_tokenizer(name_or_path: str | Path, cased: bool = False) -> Tokenizer:
@@ -54,9 +49,15 @@ def load_tokenizer(name_or_path: str | Path, cased: bool = False) -> Tokenizer:
         # Stock rebuilds the pipeline, differently in each of its releases. The file's own is preferred if they agree.
         own = Tokenizer(_read_pipeline(given.path), tokenizer.roles)
         same = own.template(2) == tokenizer.template(2) and own.vocabulary() == tokenizer.vocabulary()
+        same = same and set(own.added_tokens) == set(tokenizer.added_tokens)
         if same and [ids.tolist() for ids in own.encode(PROBES)] == stock_ids(stock, PROBES):
             return own
     return tokenizer
+
+
+def holds_our_tokenizer(folder: Path) -> bool:
+    """Whether `Tokenizer.save` wrote the one in this folder."""
+    return (folder / CONFIG).is_file() and (locate(folder).is_saved_by_us or bool(PythonTokenizer.open_saved(folder)))
 
 
 def word_piece(
@@ -83,7 +84,7 @@ def byte_level(model: models.Model, add_prefix_space: bool = False) -> tokenizer
 
 def _is_as_stock_builds_it(given: TokenizerFiles, tokenizer: Tokenizer) -> bool:
     """Whether nothing in the configuration makes stock `transformers` read the files in another way."""
-    if "auto_map" in given.config or not given.added_tokens() <= tokenizer.vocabulary().keys():
+    if "auto_map" in given.config or not given.added_tokens() <= set(tokenizer.added_tokens):
         return False
     match given.kind:
         case "generic":
@@ -110,7 +111,7 @@ def _read(given: TokenizerFiles, cased: bool) -> Tokenizer:
     else:
         backend = _read_pipeline(given.path)
     if isinstance(backend.normalizer, normalizers.BertNormalizer):
-        for option, attribute in _NORMALIZER_OPTIONS.items():  # as in `transformers`, the configuration wins
+        for option, attribute in NORMALIZER_OPTIONS.items():  # as in `transformers`, the configuration wins
             if isinstance(value := given.config.get(option, ""), bool) or (value is None and option == attribute):
                 setattr(backend.normalizer, attribute, value)
     return Tokenizer(backend, _roles(given, backend.get_vocab()))

@@ -1,13 +1,14 @@
 """A tokenizer, and what masking and pairing need to know about its tokens."""
 
+import copy
 import json
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
@@ -23,18 +24,30 @@ from pretrain.store.files import write_json, write_text
 INSIDE_WORD, WORD, SENTENCE = 0, 1, 2
 
 MOST_TOKENS = 2_000_000  # twice the largest published vocabulary
+JOINERS = "\u200c\u200d"  # invisible, but part of a word's spelling in Persian, Sinhala and other scripts
 CONFIG = "tokenizer_config.json"
+NORMALIZER_OPTIONS = {  # of that file, and their names in tokenizer.json
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 Template = list[tuple[int | None, int, int]]  # places: (0 or 1 for a text, None for a special token; type id; its id)
 
 _STOPS = ".!?…。！？｡؟۔।॥።։"
 _CLOSERS = "\"')]”’»」』）"
 _ABBREVIATIONS = ("mr", "mrs", "ms", "dr", "prof", "st", "vs", "fig", "al", "e", "g")
+# Byte-level tokens for the bytes that UTF-8 uses.
+_BYTES = frozenset(pre_tokenizers.ByteLevel.alphabet()) - set(map(chr, [0xC0, 0xC1, *range(0xF5, 0x100)]))
 _IDEOGRAPH = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
 
 
 class Tokenizer:
-    """Wraps a `tokenizers` pipeline. `roles` names its special tokens, as tokenizer_config.json does."""
+    """Wraps a `tokenizers` pipeline. `roles` names its special tokens, as tokenizer_config.json does.
+
+    It encodes text to pretrain on, in which only training places those tokens: a literal "[MASK]" is text like any
+    other. A special token without a role, such as "[DRUG]", is one token. `as_stock` is for all other text.
+    """
 
     def __init__(self, backend: tokenizers.Tokenizer, roles: Mapping[str, str]) -> None:
         backend.no_padding()
@@ -52,9 +65,40 @@ class Tokenizer:
         self.mask_id: int = vocabulary[roles["mask_token"]]
         self.unk_id: int | None = vocabulary[roles["unk_token"]] if "unk_token" in roles else None
         self.special_ids: tuple[int, ...] = tuple(sorted(_special_tokens(backend).values()))
+        self._as_text = frozenset(roles.values())
         if [id for _, _, id in self.template(1)] != [self.cls_id, -1, self.sep_id]:
             # Training puts these two around every text, so the saved tokenizer has to as well.
             backend.post_processor = self._post_processor(self._bert_template())
+
+    @cached_property
+    def as_stock(self) -> Self:
+        """A copy that finds every special token in a text, as stock `transformers` does."""
+        return self._taking_as_text(())
+
+    def without_markers(self) -> Self:
+        """A copy that finds none."""
+        return self._taking_as_text(_special_tokens(self._backend))
+
+    @property
+    def markers(self) -> list[str]:
+        """The special tokens that `encode` finds in a text."""
+        return sorted(_special_tokens(self._backend).keys() - self._as_text)
+
+    @property
+    def added_tokens(self) -> list[str]:
+        """All that stock `transformers` cuts out of a text first, special or not."""
+        return [token.content for _, token in sorted(self._backend.get_added_tokens_decoder().items())]
+
+    @cached_property
+    def for_words(self) -> "Tokenizer":
+        """For a list of words. Byte-level vocabularies spell a word in running text with the space before it."""
+        spec = self._spec()
+        steps = [step for step in _listed(spec["pre_tokenizer"]) if step["type"] == "ByteLevel"]
+        if all(step["add_prefix_space"] for step in steps):
+            return self
+        for step in steps:
+            step["add_prefix_space"] = True
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), self.roles)
 
     def template(self, texts: int) -> Template:
         """How the saved tokenizer lays out one text or two. A text's id is -1."""
@@ -78,7 +122,7 @@ class Tokenizer:
         return digest([normalizer, spec["pre_tokenizer"], vocabulary, model.get("merges"), added, self.roles])
 
     def encode(self, texts: Sequence[str]) -> list[Ints]:
-        """Ids without special tokens. A literal "[MASK]" is text like any other."""
+        """Ids without the tokens that `template` puts around them."""
         ids, lengths = self.encode_flat(texts)
         return np.split(ids.astype(np.int64), offsets_of(lengths)[1:])[:-1]
 
@@ -98,6 +142,26 @@ class Tokenizer:
             spans = (span for id, span in zip(encoding.ids, encoding.offsets, strict=True) if id == self.unk_id)
             counts.append(sum(stop - start - text.count(" ", start, stop) for start, stop in spans))
         return counts
+
+    @cached_property
+    def with_unknown(self) -> "Tokenizer":
+        """One that has an unknown token wherever text is lost. A BPE without one drops the letters that it lacks."""
+        model = self._backend.model
+        if not isinstance(model, models.BPE) or (model.unk_token and model.unk_token == self.roles.get("unk_token")):
+            return self
+        is_byte_level = any(step["type"] == "ByteLevel" for step in _steps(self._backend.pre_tokenizer))
+        if is_byte_level and None not in map(model.token_to_id, _BYTES):
+            return self
+        spec = self._spec()
+        spec["model"]["unk_token"] = unknown = model.unk_token or " unknown "
+        spec["model"]["vocab"].setdefault(unknown, self.vocab_size)
+        backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        return Tokenizer(backend, self.roles | {"unk_token": unknown})
+
+    @cached_property
+    def dropped_joiners(self) -> str:
+        plain, *joined = self.encode([f"a{each}a" for each in ("", *JOINERS)])
+        return "".join(each for each, ids in zip(JOINERS, joined, strict=True) if np.array_equal(ids, plain))
 
     def decode(self, ids: Sequence[int] | NDArray[Any]) -> str:
         return str(self._backend.decode([int(each) for each in ids], skip_special_tokens=False))
@@ -133,17 +197,17 @@ class Tokenizer:
         spec = self._spec()
         # The generic class takes tokenizer.json as it is; the named ones rebuild the pipeline from their options.
         config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self.roles, **options}
+        # A BERT pipeline with further steps keeps that class's options and outputs, since a program may name it.
+        for step in _listed(spec["normalizer"]):
+            if step["type"] == "BertNormalizer":
+                config |= {option: step[name] for option, name in NORMALIZER_OPTIONS.items()}
+                config.setdefault("model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
         if self.is_plain_bert:
-            config |= {
-                "tokenizer_class": "BertTokenizer",
-                "do_lower_case": spec["normalizer"]["lowercase"],
-                "strip_accents": spec["normalizer"]["strip_accents"],
-                "tokenize_chinese_chars": spec["normalizer"]["handle_chinese_chars"],
-            }
+            config["tokenizer_class"] = "BertTokenizer"
         else:
             config |= {"bos_token": self.roles["cls_token"], "eos_token": self.roles["sep_token"]}
-        if (spec["pre_tokenizer"] or {}).get("add_prefix_space"):  # or transformers 4 turns it off
-            config["add_prefix_space"] = True
+        if any(step.get("add_prefix_space") for step in _listed(spec["pre_tokenizer"])):
+            config["add_prefix_space"] = True  # or transformers 4 turns it off
         if spec["model"]["type"] == "WordPiece":
             words = range(max(spec["model"]["vocab"].values()) + 1)
             write_text(folder / "vocab.txt", "".join(f"{self.token(each)}\n" for each in words))
@@ -169,11 +233,12 @@ class Tokenizer:
     @cached_property
     def splits_at_spaces(self) -> bool:
         """Whether the ids of a text are surely those of its words, each tokenized alone."""
-        backend = self._backend
+        local = (_steps(dropping_controls_but(kept)) for kept in (JOINERS, *JOINERS))
+        others = [step for step in _steps(self._backend.normalizer) if step["type"] not in ("BertNormalizer", "NFC")]
         return (
-            isinstance(backend.normalizer, normalizers.BertNormalizer)
-            and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
-            and not any(re.search(r"\s", token.content) for token in backend.get_added_tokens_decoder().values())
+            others in ([], *local)
+            and isinstance(self._backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+            and not any(re.search(r"\s", token) for token in self.added_tokens)
         )
 
     @cached_property
@@ -187,7 +252,7 @@ class Tokenizer:
             local = {"NFC", "NFKC", "NFKD", "Lowercase", "StripAccents", "Precompiled"}
         else:
             return False
-        added = [token for token in backend.get_added_tokens_decoder().values() if not token.special]
+        added = [token for token in backend.get_added_tokens_decoder().values() if token.content not in self._as_text]
         return (
             {step["type"] for step in cleaners} <= local
             and splitters[-1].get("prepend_scheme") != "first"
@@ -270,21 +335,26 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
-        """A copy that never finds a special token in the text."""
+        """A copy in which only the tokens that are taken as text are special, and so never found."""
         spec = self._spec()
+        for token in spec["added_tokens"]:
+            token["special"] = token["content"] in self._as_text
         if spec["model"]["type"] == "Unigram":
             # Its model matches "<s>" by itself. No text matches a piece with a space, which becomes "▁" first.
             for entry in spec["model"]["vocab"]:
-                if entry[0] in self._special_names:
-                    entry[0] += " "
-            spec["added_tokens"] = [token for token in spec["added_tokens"] if not token["special"]]
+                entry[0] += " " * (entry[0] in self._as_text)
+            for token in spec["added_tokens"]:
+                token["content"] += " " * token["special"]
         encoder = tokenizers.Tokenizer.from_str(json.dumps(spec))
         encoder.encode_special_tokens = True
         return encoder
 
-    @cached_property
-    def _special_names(self) -> set[str]:
-        return set(_special_tokens(self._backend))
+    def _taking_as_text(self, names: Iterable[str]) -> Self:
+        other = copy.copy(self)
+        other._as_text = frozenset(names)
+        for name in ("_encoder", "splits_before_spaces"):
+            vars(other).pop(name, None)
+        return other
 
     def _bert_template(self) -> Template:
         return [(None, 0, self.cls_id), (0, 0, -1), (None, 0, self.sep_id), (1, 1, -1), (None, 1, self.sep_id)]
@@ -299,10 +369,18 @@ class Tokenizer:
         return spec
 
 
+def dropping_controls_but(kept: str) -> normalizers.Normalizer:
+    """BERT's cleaning, which drops the `JOINERS` with all other control characters."""
+    return normalizers.Replace(tokenizers.Regex(rf"[\p{{Cc}}\p{{Cf}}\p{{Co}}\x{{fffd}}&&[^\t\n\r{kept}]]"), "")
+
+
 def _steps(part: Any) -> list[dict[str, Any]]:
     """A normalizer or a pre-tokenizer, as a list of its steps."""
-    spec = json.loads(part.__getstate__()) if part is not None else {"normalizers": []}
-    return list(spec.get("normalizers", spec.get("pretokenizers", [spec])))
+    return _listed(None if part is None else json.loads(part.__getstate__()))
+
+
+def _listed(spec: dict[str, Any] | None) -> list[dict[str, Any]]:
+    return list(spec.get("normalizers", spec.get("pretokenizers", [spec]))) if spec else []
 
 
 def _special_tokens(backend: tokenizers.Tokenizer) -> dict[str, int]:

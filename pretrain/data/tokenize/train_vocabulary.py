@@ -4,14 +4,15 @@ import heapq
 import logging
 import math
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import tokenizers
 import xxhash
+from tokenizers import normalizers
 
 from pretrain.config.data import CorpusSettings
 from pretrain.data.read.documents import in_batches, in_groups, read_fragments
@@ -19,7 +20,7 @@ from pretrain.data.read.find_files import BUILT_IN, File
 from pretrain.data.read.formats import named_format, peek_format
 from pretrain.data.tokenize import train_subwords
 from pretrain.data.tokenize.loading import BERT_ROLES, word_piece
-from pretrain.data.tokenize.tokenizer import Tokenizer
+from pretrain.data.tokenize.tokenizer import JOINERS, Tokenizer, dropping_controls_but
 from pretrain.data.tokenize.train_subwords import SPECIALS, Size, count_words, spell_out, split_words
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,9 @@ def train_tokenizer(files: Sequence[File], settings: CorpusSettings) -> Tokenize
     log.info("Training a %s vocabulary", _TITLES[kind])
     sample = sample_text(files, settings)
     is_large, least_count = len(sample) == _SAMPLE, 1 if asked else 2
+    if composes := not settings.keep_whitespace and any(map(_has_two_forms, sample)):
+        for number, block in enumerate(sample):
+            sample[number] = unicodedata.normalize("NFC", block)
 
     def size(words: int, letters: int) -> int:
         if asked or is_large:
@@ -55,6 +59,7 @@ def train_tokenizer(files: Sequence[File], settings: CorpusSettings) -> Tokenize
         # Few enough tokens that each is seen often enough to be learned.
         return min(_BERT_SIZE, 64 * math.ceil(max(10 * math.sqrt(words), 1.5 * letters, 1) / 64))
 
+    steps: list[normalizers.Normalizer] = []
     if kind == "characters":
         backend = train_subwords.train_characters(sample, asked or _BERT_SIZE)
     elif kind == "bpe":
@@ -62,17 +67,39 @@ def train_tokenizer(files: Sequence[File], settings: CorpusSettings) -> Tokenize
     elif kind == "unigram":
         backend = train_subwords.train_unigram(sample, size, settings.keep_whitespace)
     else:
-        backend = _train_word_piece(sample, size, least_count, settings.cased)
+        steps = _cleaning(sample, settings.cased)
+        backend = _train_word_piece(sample, size, least_count, steps)
+    if steps := [normalizers.NFC()] * composes + steps:
+        backend.normalizer = normalizers.Sequence(steps) if len(steps) > 1 else steps[0]
     tokenizer = Tokenizer(backend, BERT_ROLES)
     if asked and tokenizer.vocab_size < asked:
         log.warning("The text yields only %d tokens, fewer than --vocab-size %d", tokenizer.vocab_size, asked)
     return tokenizer
 
 
-def _train_word_piece(sample: list[str], size_for: Size, least_count: int, cased: bool) -> tokenizers.Tokenizer:
-    # Accents stay: stripping them also strips the vowels of Hindi and Thai and the voicing marks of Japanese.
-    pipeline = partial(word_piece, lowercase=not cased, strip_accents=False)
-    splitter = pipeline(SPECIALS)
+def _has_two_forms(text: str) -> bool:
+    """Whether Unicode can spell some of it in another way, such as "é" as a letter and an accent."""
+    return not text.isascii() and (
+        not all(unicodedata.is_normalized(form, text) for form in ("NFC", "NFD"))
+        or any(map(unicodedata.combining, set(text)))
+    )
+
+
+def _cleaning(sample: list[str], cased: bool) -> list[normalizers.Normalizer]:
+    """BERT's, except that joiners stay if the text has any.
+
+    Accents stay too: stripping them also strips the vowels of Hindi and Thai and the voicing marks of Japanese.
+    """
+    joiners = "".join(each for each in JOINERS if any(each in block for block in sample))
+    bert = normalizers.BertNormalizer(clean_text=not joiners, lowercase=not cased, strip_accents=False)
+    return [dropping_controls_but(joiners), bert] if joiners else [bert]
+
+
+def _train_word_piece(
+    sample: list[str], size_for: Size, least_count: int, cleaning: list[normalizers.Normalizer]
+) -> tokenizers.Tokenizer:
+    splitter = word_piece(SPECIALS, False, False)
+    splitter.normalizer = normalizers.Sequence(cleaning)
     words = count_words(sample, lambda text: [w for w in split_words(splitter, text) if len(w) <= _LONGEST_WORD])
     letters = _letters(words)
     size = size_for(words.total(), len(letters))
@@ -92,7 +119,7 @@ def _train_word_piece(sample: list[str], size_for: Size, least_count: int, cased
     )
     learner.train_from_iterator(spell_out(spelled), trainer)
     vocabulary = learner.get_vocab()
-    return pipeline(sorted(vocabulary, key=vocabulary.__getitem__))
+    return word_piece(sorted(vocabulary, key=vocabulary.__getitem__), False, False)
 
 
 def sample_text(files: Sequence[File], settings: CorpusSettings) -> list[str]:
