@@ -81,6 +81,8 @@ def resumed_config(settings: Settings, stored: StoredRun, group: Group) -> Model
 
 
 def with_vocabulary(config: ModelConfig, tokenizer: Tokenizer, settings: Settings) -> ModelConfig:
+    files = sentence_transformers.with_case(config.sentence_files, tokenizer.lowers_case)
+    config = config.model_copy(update={"sentence_files": files})
     if settings.init_from and not settings.new_tokenizer:
         return config.model_copy(update={"vocab_size": max(config.vocab_size, tokenizer.vocab_size)})
     if "vocab_size" not in config.model_fields_set:

@@ -25,6 +25,8 @@ from pretrain.config.settings import RAMP, SCHEDULE, Settings, settings_with
 from pretrain.data import TrainingData
 from pretrain.data.read.folders import is_corpus
 from pretrain.data.tokenize.extend import Pieces, extend_tokenizer
+from pretrain.data.tokenize.loading import holds_our_tokenizer
+from pretrain.data.tokenize.parity import check_with_model
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig
 from pretrain.model.io import pretrained
@@ -40,7 +42,8 @@ from pretrain.plan.phase_data import Blend, load_phases
 from pretrain.plan.plan import CorpusSize, History, Identity, Plan
 from pretrain.plan.resume import StoredRun, differences
 from pretrain.plan.teacher import SavedTeacher
-from pretrain.store.digests import digest
+from pretrain.store.digests import digest, file_digest
+from pretrain.store.lineage import lineage_from
 from pretrain.tasks.read.minimal_pairs import MinimalPairs, read_minimal_pairs
 
 _MOST_STEPS = 10**10
@@ -108,6 +111,8 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
     if not stored and "objective" not in given:
         usual = (origin and origin.objective) or values["objective"]
         values |= {"objective": usual if config.takes_pairs else usual.removesuffix(PAIRS)}
+    if origin and "cased" not in given and _trains_anew_for_cased(first, origin, group):
+        values |= {"cased": True}
     phases = phases_of(values)
     check_phases(phases, config)
     if not stored or stored.is_parent:
@@ -123,6 +128,7 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
         teacher.check_words(data.tokenizer)
 
     if not stored:
+        group.on_root(lambda: check_with_model(data.tokenizer, config.model_type))
         values = _filled(
             values,
             learning_rate=usual_learning_rate(values, config.hidden_size),
@@ -139,12 +145,13 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
         readers=readers,
     )
     if stored:
-        decided = stored.plan.history.model_dump(include={"order_seed", "recipe"})
+        decided = stored.plan.history.model_dump(include={"order_seed", "recipe", "lineage"})
         decided |= {"branch": stored.branch, "rollback": stored.last_rollback(request)}
     else:
         recipe = (request.file.name, request.file.values) if request.file.is_recipe else None
         order_seed = group.on_root(lambda: _order_seed(first, origin))
         decided = {"order_seed": order_seed, "recipe": recipe, "branch": None, "rollback": None}
+        decided["lineage"] = group.on_root(lambda: lineage_from(origin.saved)) if origin else ()
     data = replace(data, seed=decided["order_seed"])
     inputs = RunInputs(device, config, origin, new_words, teacher, data, blends, minimal_pairs, data_seconds)
     return Resolved(values, inputs, identity, decided, stored.plan if stored else None)
@@ -205,7 +212,7 @@ def _tokenizer(
     if settings.tokenizer:
         return {"tokenizer": settings.tokenizer}, {}
     # Prepared data brings its own.
-    if group.on_root(lambda: any(is_corpus(Path(each)) for each in settings.data)):
+    if _is_prepared(settings, group):
         return {}, {}
     # A student takes its teacher's, unless flags describe one to train.
     if teacher and not (settings.vocab_size or settings.tokenizer_type):
@@ -213,6 +220,17 @@ def _tokenizer(
     # One is trained on the first phase's text. With no size from a flag or a config.json, the text decides it.
     in_config = config.vocab_size if "vocab_size" in config.model_fields_set else None
     return {"vocab_size": settings.vocab_size or in_config}, {}
+
+
+def _is_prepared(settings: Settings, group: Group) -> bool:
+    return group.on_root(lambda: any(is_corpus(Path(each)) for each in settings.data))
+
+
+def _trains_anew_for_cased(settings: Settings, origin: Origin, group: Group) -> bool:
+    """Whether a model that tells capitals from small letters moves to a tokenizer that is trained on the data."""
+    if not settings.new_tokenizer or settings.tokenizer or _is_prepared(settings, group):
+        return False
+    return not pretrained.find_old_tokenizer(origin.saved.location, settings, group).lowers_case
 
 
 # The lengths of the phases, and of their warmups and batch ramps
@@ -327,15 +345,15 @@ def _order_seed(settings: Settings, origin: Origin | None) -> int:
     """A run that starts from one of ours gets an order of its own, or with the same seed it would replay that one's."""
     if not (origin and settings.new_sample_order):
         return settings.seed
-    card = Path(origin.saved.location, "README.md")
+    weights = Path(origin.saved.location, "model.safetensors")
     if record := origin.saved.record:
         seed, order_seed = record["settings"]["seed"], record["history"]["order_seed"]
-        lineage: object = [seed, None if order_seed == seed else order_seed, record["step"]]
-    elif card.is_file() and b"Exported by pretrain" in card.read_bytes():
-        lineage = digest(card.read_text(errors="replace"))
+        start: object = [seed, None if order_seed == seed else order_seed, record["step"]]
+    elif weights.is_file() and holds_our_tokenizer(weights.parent):
+        start = file_digest(weights)
     else:
         return settings.seed
-    return int(digest([settings.seed, lineage]), 16) % 2**63
+    return int(digest([settings.seed, start]), 16) % 2**63
 
 
 def _minimal_pairs(settings: Settings) -> MinimalPairs | None:

@@ -75,7 +75,7 @@ def _from_origin(
     if old_tokenizer:
         if data.tokenizer.lowers_case and not old_tokenizer.lowers_case:
             log.warning(
-                "%s tells capitals from small letters, and the new tokenizer does not: train that with --cased",
+                "%s tells capitals from small letters, and the tokenizer that it is given does not",
                 plan.model.init_from,
             )
         tensors = move_to_tokenizer(

@@ -172,7 +172,11 @@ def test_a_new_tokenizer_does_better_in_200_steps_than_random_vectors_in_600(tmp
     assert ours < theirs
 
 
-@pytest.mark.parametrize("flags", [[], ["--cased"]])
-def test_a_cased_model_does_not_lose_its_case_in_silence(flags, text, tmp_path, caplog):
-    untrained(publish(tmp_path / "source", "roberta"), text, "--new-tokenizer", "--vocab-size", 700, *flags)
-    assert ("tells capitals from small letters" in caplog.text) == (not flags)
+@pytest.mark.parametrize(
+    ("family", "flags", "is_cased"), [("roberta", [], True), ("roberta", ["--no-cased"], False), ("bert", [], False)]
+)
+def test_a_new_tokenizer_has_the_case_of_the_model(family, flags, is_cased, text, tmp_path, caplog):
+    untrained(publish(tmp_path / "source", family), text, "--new-tokenizer", "--vocab-size", 700, *flags)
+    upper, lower = transformers.AutoTokenizer.from_pretrained(tmp_path / "run" / "model")(["The", "the"]).input_ids
+    assert (upper != lower) == is_cased == yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["cased"]
+    assert ("tells capitals from small letters" in caplog.text) == bool(flags)

@@ -10,6 +10,7 @@ from pretrain.model import Encoder, ModelConfig, build_model
 from pretrain.model.families.table import parse_config
 from pretrain.model.init.weight_init import init_as_published
 from pretrain.model.io.huggingface import heads_of, load_stock, read_stock_config
+from pretrain.model.io.sentence_case import with_sentence_case
 from pretrain.model.io.sentence_transformers import read_sentence_files
 from pretrain.model.size import require_room
 from pretrain.parallel import Group
@@ -61,18 +62,20 @@ def find_model_tokenizer(
             "whose weights would then stand for other words: drop --tokenizer, "
             "or to train the model on it, add --new-tokenizer"
         )
-    return location, own
+    return with_sentence_case(location, own, cache, group)
 
 
 def find_old_tokenizer(location: str, settings: CorpusSettings, group: Group) -> Tokenizer:
     """Collective. That of a model which moves to another, so --tokenizer cannot stand in for it."""
+    cache = cache_folder(settings.cache_dir, group)
     try:
-        return find_tokenizer([], CorpusSettings(tokenizer=location), cache_folder(settings.cache_dir, group), group)
+        own = find_tokenizer([], CorpusSettings(tokenizer=location), cache, group)
     except UserError as error:
         reason = str(error).removeprefix("--tokenizer ")
         raise UserError(
             f"--new-tokenizer needs the model's own, to know what its vectors stand for: {reason}"
         ) from None
+    return with_sentence_case(location, own, cache, group)[1]
 
 
 def open_tokenizer(
