@@ -1,13 +1,15 @@
 """Texts, pairs of texts and lists of words as token ids, laid out and cut as the saved tokenizer will do it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 import numpy as np
 
 from pretrain.data import Batch, Tokenizer
 from pretrain.data.arrays import Ints, offsets_of, ranges
+from pretrain.data.tokenize.huggingface import PythonTokenizer
+from pretrain.data.tokenize.starts import encode_starts
 from pretrain.model import ModelConfig
 
 _AT_ONCE = 4096  # texts
@@ -21,6 +23,7 @@ class EncodedTexts:
     outputs: int  # one for each sequence or, with `marks`, for each word
     truncated: int = 0  # sequences
     marks: Ints | None = None  # [tokens]: the label of each token whose output is wanted, and -1 for the others
+    unplaced_id: int = -1  # RoBERTa gives its padding token no position, even where a text spells it out
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -39,8 +42,13 @@ class EncodedTexts:
         lengths, none = self.offsets[rows + 1] - self.offsets[rows], np.empty(0, np.int64)
         places = ranges(self.offsets[rows], lengths)
         marks = none if self.marks is None else self.marks[places]
-        tokens, targets = (self.ids[places], self.types[places], ranges(0, lengths)), np.flatnonzero(marks >= 0)
-        return Batch(*tokens, offsets_of(lengths), targets, marks[targets], none)
+        ids, offsets, targets = self.ids[places], offsets_of(lengths), np.flatnonzero(marks >= 0)
+        before = offsets_of(ids != self.unplaced_id)
+        positions = np.where(ids != self.unplaced_id, before[:-1] - before[offsets[:-1]].repeat(lengths), -1)
+        return Batch(ids, self.types[places], positions, offsets, targets, marks[targets], none)
+
+    def for_model(self, config: ModelConfig) -> "EncodedTexts":
+        return replace(self, unplaced_id=config.pad_token_id) if getattr(config, "position_offset", 0) else self
 
 
 def framed(tokenizer: Tokenizer, ids: Ints, lengths: Ints, marks: Ints, outputs: int) -> EncodedTexts:
@@ -64,8 +72,8 @@ def encode_texts(
     ids, types, lengths, truncated = [], [], [], 0
     for start in range(0, len(columns[0]), _AT_ONCE):
         pieces: list[tuple[Ints, int]] = []
-        for texts in zip(*(tokenizer.encode(each[start : start + _AT_ONCE]) for each in columns), strict=True):
-            kept = _cut([len(text) for text in texts], room)
+        for texts in encode_starts([each[start : start + _AT_ONCE] for each in columns], tokenizer.as_stock, room):
+            kept = _cut([len(text) for text in texts], room, isinstance(tokenizer, PythonTokenizer))
             truncated += sum(kept) < sum(map(len, texts))
             own = [(run if part is None else texts[part][: kept[part]], kind) for part, kind, run in template]
             lengths.append(sum(len(piece) for piece, _ in own))
@@ -74,28 +82,29 @@ def encode_texts(
         types.append(np.repeat([kind for _, kind in pieces], [len(piece) for piece, _ in pieces]))
     return EncodedTexts(
         np.concatenate(ids), np.concatenate(types), offsets_of(np.array(lengths)), len(lengths), truncated
-    )
+    ).for_model(config)
 
 
-def _cut(lengths: list[int], room: int) -> list[int]:
-    """The longer text is cut first."""
+def _cut(lengths: list[int], room: int, in_python: bool) -> list[int]:
+    """The longer text is cut first. If both are, it keeps the odd token, but in Python tokenizers the first does."""
     if len(lengths) == 1 or sum(lengths) <= room:
         return [min(length, room) for length in lengths]
     shorter = min(*lengths, room // 2)
-    return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
+    is_first_shorter = lengths[0] <= (shorter if in_python else lengths[1])
+    return [shorter, room - shorter] if is_first_shorter else [room - shorter, shorter]
 
 
 def windows(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], room: int) -> EncodedTexts:
     """Sequences in which each word's first piece is marked once, with the word's number.
 
     A sentence of over `room` pieces becomes windows that overlap by half, and a word is marked in the one whose middle
-    is nearest.
+    is nearest. A word is cut to `room` pieces.
     """
     distinct: dict[str, int] = {}
     words = np.array([distinct.setdefault(word, len(distinct)) for sentence in sentences for word in sentence])
-    space = " " * marks_spaces(tokenizer)
-    pieces, sizes = tokenizer.encode_flat([word and space + word for word in distinct])
-    ids = pieces[ranges(offsets_of(sizes)[words], sizes[words])].astype(np.int64)
+    pieces = word_pieces(tokenizer, list(distinct), room)
+    sizes = np.array([len(each) for each in pieces])
+    ids = np.concatenate(pieces)[ranges(offsets_of(sizes)[words], sizes[words])]
     word_starts = offsets_of(sizes[words])
     marks, kept = np.full(len(ids), -1), np.flatnonzero(sizes[words])
     marks[word_starts[kept]] = kept
@@ -114,7 +123,5 @@ def windows(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], room: int)
     return framed(tokenizer, ids[places], lengths, np.where(is_own, marks[places], -1), len(words))
 
 
-def marks_spaces(tokenizer: Tokenizer) -> bool:
-    """Byte-level vocabularies, such as RoBERTa's, spell a word in running text with the space before it."""
-    bare, spaced = tokenizer.encode(["a", " a"])
-    return not np.array_equal(bare, spaced) and tokenizer.token(spaced[0]).startswith("Ġ")
+def word_pieces(tokenizer: Tokenizer, words: Sequence[str], most: int) -> list[Ints]:
+    return [ids[:most] for (ids,) in encode_starts([words], tokenizer.for_words.as_stock, most)]

@@ -3,7 +3,6 @@
 A head knows the names of its labels but no labelled file, so it can also be made for a model that is already trained.
 """
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,14 +14,16 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pretrain.data import Tokenizer
 from pretrain.errors import UserError
 from pretrain.model.classifier import Classifier
 from pretrain.model.families.table import new_classifier
 from pretrain.model.io.huggingface import save_stock, save_tokenizer, write_folder
-from pretrain.tasks.encoding import EncodedTexts, encode_texts, marks_spaces, windows
+from pretrain.tasks.encoding import EncodedTexts, encode_texts, windows
 from pretrain.tasks.networks import Tagger
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.start import Start
+from pretrain.tasks.token_checks import check_texts, check_words
 
 
 class Head(ABC):
@@ -33,6 +34,8 @@ class Head(ABC):
     embeds_texts = False  # so that a sentence-transformers model's pooling, prompts and length apply
 
     def encode(self, inputs: Sequence[Sequence[str]], start: Start) -> EncodedTexts:
+        """The ids that the saved folder will give. It refuses text for which they would be others, or unknown."""
+        check_texts(inputs, start)
         return encode_texts(start.tokenizer, start.config, list(zip(*inputs, strict=True)), start.max_length)
 
     def new_model(self, start: Start, seed: int) -> Any:
@@ -52,8 +55,11 @@ class Head(ABC):
 
     def save(self, model: Any, start: Start, folder: Path) -> None:
         """The model and its tokenizer, for the stock libraries."""
-        save_tokenizer(start.tokenizer, start.config, folder, start.max_length)
+        save_tokenizer(self._tokenizer(start), start.config, folder, start.max_length)
         self._write_model(model, start, folder)
+
+    def _tokenizer(self, start: Start) -> Tokenizer:
+        return start.tokenizer
 
     def _write_model(self, model: Any, start: Start, folder: Path) -> None:
         save_stock(model, folder)
@@ -119,9 +125,10 @@ class TagHead(Head):
     rate_at_128 = 5e-4
 
     def encode(self, inputs: Sequence[Sequence[str]], start: Start) -> EncodedTexts:
+        check_words(inputs, start)
         if not len(texts := windows(start.tokenizer, inputs, start.max_length - 2)):
             raise UserError(f"the tokenizer of {start.location} drops every word, such as {inputs[0][0]!r}")
-        return texts
+        return texts.for_model(start.config)
 
     def new_model(self, start: Start, seed: int) -> Tagger:
         return Tagger(start.encoder(seed), len(self.labels), seed + 1)
@@ -130,21 +137,10 @@ class TagHead(Head):
         """[words]. One that the tokenizer drops gets the first tag, which is O where there is one."""
         return run.outputs(texts, 1, lambda logits: logits.argmax(1, keepdim=True))[:, 0].int()
 
+    def _tokenizer(self, start: Start) -> Tokenizer:
+        return start.tokenizer.for_words
+
     def _write_model(self, model: Tagger, start: Start, folder: Path) -> None:
         names = {"id2label": dict(enumerate(self.labels)), "label2id": {tag: n for n, tag in enumerate(self.labels)}}
         kind = start.config.stock_class("ForTokenClassification")
         write_folder(folder, start.config, model.stock_weights(), architectures=[kind], **names)
-        if marks_spaces(start.tokenizer):
-            _add_prefix_space(folder)
-
-
-def _add_prefix_space(folder: Path) -> None:
-    """The stock tokenizer then splits a list of words as training did."""
-    pipeline, config = (
-        json.loads((folder / name).read_bytes()) for name in ("tokenizer.json", "tokenizer_config.json")
-    )
-    for step in pipeline["pre_tokenizer"].get("pretokenizers", [pipeline["pre_tokenizer"]]):
-        if step["type"] == "ByteLevel":
-            step["add_prefix_space"] = config["add_prefix_space"] = True
-    (folder / "tokenizer.json").write_text(json.dumps(pipeline))
-    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")

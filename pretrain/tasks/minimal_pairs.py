@@ -45,7 +45,7 @@ def pair_accuracy(
     # Sentences with the same tokens are scored once, so that they tie exactly.
     distinct: dict[bytes, int] = {}
     which = np.array(
-        [[distinct.setdefault(ids.tobytes(), len(distinct)) for ids in tokenizer.encode(s)] for s in sides]
+        [[distinct.setdefault(ids.tobytes(), len(distinct)) for ids in tokenizer.as_stock.encode(s)] for s in sides]
     )
     ids, lengths = np.frombuffer(b"".join(distinct), np.int64), np.array([len(each) // 8 for each in distinct])
     was_training = model.training
@@ -84,7 +84,8 @@ def pseudo_log_likelihoods(
         places = ranges(starts[copies], sizes[copies])
         masked = places == copies.repeat(sizes[copies])
         tokens, labels = np.where(masked, tokenizer.mask_id, ids[places]), np.where(masked, ids[places], -1)
-        return framed(tokenizer, tokens, sizes[copies], labels, len(copies)).batch(np.arange(len(copies)))
+        texts = framed(tokenizer, tokens, sizes[copies], labels, len(copies)).for_model(model.config)
+        return texts.batch(np.arange(len(copies)))
 
     count = min(len(ids), math.ceil((sizes + 2).sum() / _TOKENS[device.type]))
     parts = np.array_split(np.arange(len(ids)), count) if count else []
