@@ -59,6 +59,7 @@ def _parse(path: Path) -> yaml.Node | None:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        problem += ", such as a tab or a backquote" * problem.endswith("cannot start any token")
         raise UserError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
     size, waiting = 0, [tree] if tree else []
     while waiting:

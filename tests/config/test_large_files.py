@@ -36,6 +36,12 @@ def test_too_many_phases_are_not_quoted(tmp_path):
         cli("--config", path)
 
 
+def test_an_indent_by_tabs_is_named(tmp_path):
+    (path := tmp_path / "own.yaml").write_text("data:\n\t- a\n")
+    with pytest.raises(UserError, match=r"line 2: .* a tab"):
+        read_config(str(path))
+
+
 def test_aliases_of_a_usual_size_are_read(tmp_path):
     (path := tmp_path / "own.yaml").write_text("data: &d [a, b]\nphases: [{max_steps: 1, data: *d}]\n")
     assert read_config(str(path)) == {"data": ["a", "b"], "phases": [{"max_steps": "1", "data": ["a", "b"]}]}
