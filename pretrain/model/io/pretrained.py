@@ -5,6 +5,7 @@ from pretrain.config.saved_model import SavedModelSettings
 from pretrain.data import Tokenizer
 from pretrain.data.cache import cache_folder
 from pretrain.data.tokenize.choose import find_tokenizer
+from pretrain.data.tokenize.locate import locate
 from pretrain.errors import UserError
 from pretrain.model import Encoder, ModelConfig, build_model
 from pretrain.model.families.table import parse_config
@@ -85,6 +86,12 @@ def open_tokenizer(
     name, tokenizer = find_model_tokenizer(location, settings, group)
     check_vocabulary(config, tokenizer)
     return name, tokenizer
+
+
+def saved_length(config: ModelConfig, name: str) -> int:
+    """Where stock cuts a text with the tokenizer that `name` opens. A fine-tuned model was scored at that length."""
+    length = locate(name).config.get("model_max_length")
+    return min(length, config.max_length) if isinstance(length, int) and length > 0 else config.max_length
 
 
 def check_vocabulary(config: ModelConfig, tokenizer: Tokenizer) -> None:
