@@ -1,6 +1,7 @@
 """What a corpus keeps of its text: added tokens, accents in either form, joiners, and a count of what is lost."""
 
 import json
+import random
 import unicodedata
 
 import pytest
@@ -79,6 +80,36 @@ def test_all_else_is_cleaned_as_bert_cleans_it(text):
     ours = normalizers.Sequence([dropping_controls_but(JOINERS[0]), normalizers.BertNormalizer(clean_text=False)])
     theirs = normalizers.BertNormalizer().normalize_str(text.replace(JOINERS[0], "z"))
     assert ours.normalize_str(text).replace(JOINERS[0], "z").split() == theirs.split()
+
+
+def test_a_trained_tokenizer_keeps_long_phrases_of_a_script_without_spaces(tmp_path):
+    rng, thai = random.Random(0), ["วันนี้", "อากาศ", "ดีมาก", "ฉัน", "ชอบ", "กิน", "ข้าวผัด", "ภาพยนตร์", "เรื่องนี้"]
+    texts = [" ".join("".join(rng.choices(thai, k=k)) for k in (5, 25, 60)) for _ in range(9)]
+    corpus = prepared(tmp_path / "out", write_documents(tmp_path / "a.jsonl", texts))
+    stock, tokenizer = (
+        transformers.AutoTokenizer.from_pretrained(corpus.folder / "tokenizer"),
+        load_tokenizer(corpus.folder),
+    )
+    assert stock(texts, add_special_tokens=False).input_ids == ids_of(corpus)
+    assert [stock.decode(ids).replace(" ", "") for ids in ids_of(corpus)] == [text.replace(" ", "") for text in texts]
+    assert tokenizer.splits_at_spaces
+    assert encode.encode(texts, tokenizer, by_word_from=0).ids.tolist() == corpus.tokens.whole().tolist()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        models.Unigram([(token, 0.0) for token in [*SPECIALS, "a"]], None),
+        models.WordLevel({token: id for id, token in enumerate([*SPECIALS, "a"])}, "<unk>"),
+    ],
+)
+def test_a_tokenizer_that_fails_on_unknown_text_is_refused_only_for_such_text(model, tmp_path):
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.save(path := str(tmp_path / "tokenizer.json"))
+    assert ids_of(prepared(tmp_path / "a", write_documents(tmp_path / "a.jsonl", ["a a"]), tokenizer=path)) == [[5, 5]]
+    with pytest.raises(UserError, match="cannot spell some of the text"):
+        prepared(tmp_path / "b", write_documents(tmp_path / "b.jsonl", ["a b"]), tokenizer=path)
 
 
 def test_text_that_needs_no_further_step_gets_berts_own_tokenizer(tmp_path):

@@ -24,6 +24,7 @@ from pretrain.store.files import write_json, write_text
 INSIDE_WORD, WORD, SENTENCE = 0, 1, 2
 
 MOST_TOKENS = 2_000_000  # twice the largest published vocabulary
+LONGEST_WORD = 100  # characters; WordPiece calls a longer word unknown
 JOINERS = "\u200c\u200d"  # invisible, but part of a word's spelling in Persian, Sinhala and other scripts
 CONFIG = "tokenizer_config.json"
 NORMALIZER_OPTIONS = {  # of that file, and their names in tokenizer.json
@@ -128,7 +129,15 @@ class Tokenizer:
 
     def encode_flat(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], Ints]:
         """The ids of all texts end to end, and how many each text has."""
-        encodings = self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)
+        try:
+            encodings = self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            if "unk" not in str(error).lower():
+                raise
+            raise UserError(
+                f"the tokenizer cannot spell some of the text, and has no unknown token for it ({error}): "
+                "use another --tokenizer"
+            ) from None
         lengths = np.fromiter(map(len, encodings), dtype=np.int64, count=len(encodings))
         ids = chain.from_iterable(encoding.ids for encoding in encodings)
         return np.fromiter(ids, dtype=np.uint32, count=int(lengths.sum())), lengths
@@ -160,8 +169,8 @@ class Tokenizer:
 
     @cached_property
     def dropped_joiners(self) -> str:
-        plain, *joined = self.encode([f"a{each}a" for each in ("", *JOINERS)])
-        return "".join(each for each, ids in zip(JOINERS, joined, strict=True) if np.array_equal(ids, plain))
+        normalizer = self._backend.normalizer
+        return "".join(each for each in JOINERS if normalizer is not None and not normalizer.normalize_str(each))
 
     def decode(self, ids: Sequence[int] | NDArray[Any]) -> str:
         return str(self._backend.decode([int(each) for each in ids], skip_special_tokens=False))
@@ -222,7 +231,7 @@ class Tokenizer:
         backend, model = self._backend, self._backend.model
         return (
             isinstance(model, models.WordPiece)
-            and (model.continuing_subword_prefix, model.max_input_chars_per_word) == ("##", 100)
+            and (model.continuing_subword_prefix, model.max_input_chars_per_word) == ("##", LONGEST_WORD)
             and model.unk_token == self.roles.get("unk_token")
             and isinstance(backend.normalizer, normalizers.BertNormalizer)
             and backend.normalizer.clean_text
@@ -237,7 +246,7 @@ class Tokenizer:
         others = [step for step in _steps(self._backend.normalizer) if step["type"] not in ("BertNormalizer", "NFC")]
         return (
             others in ([], *local)
-            and isinstance(self._backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+            and _steps(self._backend.pre_tokenizer) in ([{"type": "BertPreTokenizer"}], _steps(cutting_long_words()))
             and not any(re.search(r"\s", token) for token in self.added_tokens)
         )
 
@@ -372,6 +381,12 @@ class Tokenizer:
 def dropping_controls_but(kept: str) -> normalizers.Normalizer:
     """BERT's cleaning, which drops the `JOINERS` with all other control characters."""
     return normalizers.Replace(tokenizers.Regex(rf"[\p{{Cc}}\p{{Cf}}\p{{Co}}\x{{fffd}}&&[^\t\n\r{kept}]]"), "")
+
+
+def cutting_long_words() -> pre_tokenizers.PreTokenizer:
+    """BERT's splitting, and then into parts that WordPiece takes."""
+    parts = pre_tokenizers.Split(tokenizers.Regex(f".{{{LONGEST_WORD}}}"), "isolated")
+    return pre_tokenizers.Sequence([pre_tokenizers.BertPreTokenizer(), parts])
 
 
 def _steps(part: Any) -> list[dict[str, Any]]:

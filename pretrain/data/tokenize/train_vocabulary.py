@@ -20,7 +20,7 @@ from pretrain.data.read.find_files import BUILT_IN, File
 from pretrain.data.read.formats import named_format, peek_format
 from pretrain.data.tokenize import train_subwords
 from pretrain.data.tokenize.loading import BERT_ROLES, word_piece
-from pretrain.data.tokenize.tokenizer import JOINERS, Tokenizer, dropping_controls_but
+from pretrain.data.tokenize.tokenizer import JOINERS, LONGEST_WORD, Tokenizer, cutting_long_words, dropping_controls_but
 from pretrain.data.tokenize.train_subwords import SPECIALS, Size, count_words, spell_out, split_words
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,6 @@ _BERT_SIZE = 30_522
 _BLOCK = 1 << 15  # characters; the text is sampled in blocks
 _SAMPLE = 1280  # blocks that the vocabulary is trained on
 _SCAN = 1 << 16  # blocks that the sample is drawn from
-_LONGEST_WORD = 100  # WordPiece calls a longer word unknown
 
 
 def type_to_train(files: Sequence[File], settings: CorpusSettings) -> str:
@@ -100,7 +99,13 @@ def _train_word_piece(
 ) -> tokenizers.Tokenizer:
     splitter = word_piece(SPECIALS, False, False)
     splitter.normalizer = normalizers.Sequence(cleaning)
-    words = count_words(sample, lambda text: [w for w in split_words(splitter, text) if len(w) <= _LONGEST_WORD])
+    words = count_words(sample, lambda text: split_words(splitter, text))
+    long = {word: words.pop(word) for word in list(words) if len(word) > LONGEST_WORD}
+    # In a script without spaces, such as Thai, these are phrases. In ASCII they are hashes or sequences.
+    if has_phrases := not all(map(str.isascii, long)):
+        for word, count in long.items():
+            for start in range(0, len(word), LONGEST_WORD):
+                words[word[start : start + LONGEST_WORD]] += count
     letters = _letters(words)
     size = size_for(words.total(), len(letters))
     alphabet = set(letters[: size - len(SPECIALS)])
@@ -119,7 +124,10 @@ def _train_word_piece(
     )
     learner.train_from_iterator(spell_out(spelled), trainer)
     vocabulary = learner.get_vocab()
-    return word_piece(sorted(vocabulary, key=vocabulary.__getitem__), False, False)
+    backend = word_piece(sorted(vocabulary, key=vocabulary.__getitem__), False, False)
+    if has_phrases:
+        backend.pre_tokenizer = cutting_long_words()
+    return backend
 
 
 def sample_text(files: Sequence[File], settings: CorpusSettings) -> list[str]:
