@@ -28,14 +28,15 @@ def write_export(source: SavedModel, settings: ExportSettings) -> str:
     output_folder.check_free(settings.output_dir)
     averaged = last_checkpoints(source, settings.average_last) if settings.average_last else []
     config = pretrained.open_config(source.location, alone)
-    _, tokenizer = pretrained.open_tokenizer(config, source.location, settings, alone)
+    name, tokenizer = pretrained.open_tokenizer(config, source.location, settings, alone)
     model, new = _open(config, source, settings)
     if averaged and isinstance(model, Encoder):
         load_average(model, averaged)
     steps = [each.step for each in averaged] if len(averaged) > 1 else []
 
     with output_folder.new_folder(settings.output_dir) as folder:
-        save_tokenizer(tokenizer, config, folder)
+        length = pretrained.saved_length(config, name) if isinstance(model, Classifier) else None
+        save_tokenizer(tokenizer, config, folder, length)
         save_stock(model, folder)
         verification.check_tokenizer(tokenizer, folder)
         if as_onnx:
