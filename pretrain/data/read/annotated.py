@@ -29,9 +29,10 @@ _PASSAGE = re.compile(r"(\w+)\|[ta]\|")
 
 def is_conll(lines: list[str]) -> bool:
     """Whether each line is a word with its tags, or a comment."""
-    filled = list(filter(_is_row, lines))
-    if len(filled) < 3 or len({len(line.split()) for line in filled[:8]}) > 3:  # most prose ends here, which is quick
+    widths = {len(line.split()) for line in islice(filter(_is_row, lines), 8)}
+    if len(widths) > 3:  # most prose ends here, which is quick
         return False
+    filled = list(filter(_is_row, lines))
     rows = _Columns(filled).rows
     if len(rows) < max(3, 0.9 * len(filled) - 1) or len(rows[0]) < 2:
         return False
@@ -46,9 +47,9 @@ def is_conll(lines: list[str]) -> bool:
     )
 
 
-def is_fasttext(lines: list[str]) -> bool:
-    labelled = sum("__label__" in line and bool(_LABEL.search(line)) for line in lines)
-    return labelled > 0.8 * len(lines)
+def is_fasttext(text: str) -> bool:
+    lines = [line for line in text.split("\n") if line.strip()] if "__label__" in text else []
+    return sum(bool(_LABEL.search(line)) for line in lines) > 0.8 * len(lines)
 
 
 def has_inline_tags(text: str) -> bool:

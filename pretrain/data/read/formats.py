@@ -108,12 +108,11 @@ def _has_a_word_a_row(start: str, settings: CorpusSettings) -> bool:
 def _marked_format(path: Path, start: str, settings: CorpusSettings) -> str | None:
     """The format of a file that has more than its text. One whose text cannot be told from the rest is refused."""
     suffix, lines = format_suffix(path), _first_lines(start)
-    filled = [line for line in lines if line.strip()]
     if _is_one_column(lines, column_key(settings.text_column)):
         return "csv"
     if name := next((name for name, pattern in _ANNOTATED.items() if pattern.match(start)), None):
         return name
-    if is_fasttext(filled):
+    if is_fasttext(start):
         return "fasttext"
     if suffix in _CONLL or is_conll(lines):
         return "conll"
@@ -125,7 +124,7 @@ def _marked_format(path: Path, start: str, settings: CorpusSettings) -> str | No
     is_tagged = _TAGGED_LINE.match(start) and "</" in start and suffix != ".md"
     if not what and (suffix in _XML or (is_tagged and start.count("</") >= len(start) / 4000)):
         what = "XML or pieces of HTML (for those, pass --data-format html)"
-    if what or has_inline_tags(start[:1000]):
+    if what or has_inline_tags(start[:400]):
         raise UserError(
             f"{path} holds {what or 'words with their tags'}, which would become training text: save its text alone, "
             "leave it out with a quoted glob such as '*.txt', or pass --data-format text to read it as it is"
