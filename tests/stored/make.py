@@ -191,6 +191,20 @@ def v2_markup(it):
     it.store()
 
 
+def v2_added_tokens(it):
+    """This release split an added special token in the text."""
+    import transformers
+
+    it.run("prepare --data @/prose.txt --vocab-size 100", "prepared")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(it.folder / "prepared/tokenizer")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["[DRUG]"]})
+    tokenizer.save_pretrained(it.folder / "tokenizer")
+    it.remove("prepared")
+    it.write("notes.txt", "\n\n".join(note.replace(". ", " [DRUG]. ") for note in NOTES))
+    it.stop(f"{ANY_VOCABULARY} --data @/prose.txt @/notes.txt --tokenizer @/tokenizer")
+    it.store()
+
+
 def v2_phases(it):
     it.write_rows("notes.jsonl", "body")
     it.write("phases.yaml", PHASES.format(folder=it.folder))

@@ -45,7 +45,8 @@ _GOLDEN_RATIO = 0.6180339887498949  # its multiples cover [0, 1) evenly, however
 
 def corpus_key(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer) -> str:
     """A corpus's name in the cache. A resume finds it again, though its tokenizer now comes from the checkpoint."""
-    return digest([reading_key(files, settings), tokenizer.fingerprint, None, settings.deduplicate])
+    markers = tokenizer.markers or None
+    return digest([reading_key(files, settings), tokenizer.fingerprint, markers, settings.deduplicate])
 
 
 def inputs_key(files: Sequence[File], settings: CorpusSettings, tokenizer: Tokenizer, readers: int = READERS) -> str:

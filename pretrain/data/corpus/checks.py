@@ -8,7 +8,7 @@ import numpy as np
 from pretrain.data.arrays import Ints, below, draw
 from pretrain.data.corpus.storage import Corpus
 from pretrain.data.tokenize.tokenizer import SENTENCE, Tokenizer
-from pretrain.errors import UserError
+from pretrain.data.tokenize.unknown import check_known
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def unknown_rate(counts: Ints, tokenizer: Tokenizer) -> float:
 
 
 def lost_share(corpus: Corpus) -> float | None:
-    """The share of the characters that became unknown tokens, spaces aside. None if they were not counted."""
+    """The share of the characters that became unknown tokens or were dropped, spaces aside. None if not counted."""
     facts = corpus.manifest
     if facts["characters"] is None:
         return None
@@ -29,21 +29,14 @@ def lost_share(corpus: Corpus) -> float | None:
 
 
 def check_fit(name: str, corpora: Sequence[Corpus], tokenizer: Tokenizer, strict: bool) -> None:
-    """Warn of much unknown text. With `strict`, refuse a corpus that is mostly unknown.
-
-    One unknown token may stand for a whole protein, so the share of characters is checked too.
-    """
+    """Warn of much unknown text. With `strict`, refuse a corpus that is mostly unknown."""
     tokens = max(unknown_rate(corpus.counts, tokenizer) for corpus in corpora)
     characters = max(lost_share(corpus) or 0 for corpus in corpora)
-    shares = f"{characters:.0%} of the characters and " * (characters > 0) + f"{tokens:.0%} of the tokens"
-    message = (
-        f"{shares} of {name} are unknown to the tokenizer: use a --tokenizer made for this text, or train one with a "
-        "large enough --vocab-size, or with --tokenizer-type bpe or characters, which take words of any length"
+    advice = (
+        "use a --tokenizer made for this text, or train one with a large enough --vocab-size, "
+        "or with --tokenizer-type bpe or characters, which take words of any length"
     )
-    if strict and max(tokens, characters) > 0.5:
-        raise UserError(message)
-    if max(tokens, characters) > 0.02:
-        log.warning("%s", message)
+    check_known(tokens, characters, name, advice, strict)
 
 
 def check_whole_words(corpora: Sequence[Corpus], tokenizer: Tokenizer) -> None:
