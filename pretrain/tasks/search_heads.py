@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pretrain.model.classifier import Classifier
 from pretrain.model.io.huggingface import save_stock, write_folder
-from pretrain.model.io.sentence_transformers import with_length
+from pretrain.model.io.sentence_transformers import with_case, with_length
 from pretrain.tasks.encoding import EncodedTexts
 from pretrain.tasks.heads import Head
 from pretrain.tasks.networks import Embedder
@@ -56,7 +56,8 @@ class SearchHead(Head):
         config = start.config
         if isinstance(model, Embedder):
             write_folder(folder, config, model.stock_weights(), architectures=[config.stock_class("Model")])
-            write_pooling(folder, start.pooling, config.hidden_size, start.max_length, config.sentence_files)
+            kept = with_case(config.sentence_files, start.tokenizer.lowers_case)
+            write_pooling(folder, start.pooling, config.hidden_size, start.max_length, kept)
             return
         if files := model.config.sentence_files:
             model.config = model.config.model_copy(update={"sentence_files": with_length(files, start.max_length)})

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from pretrain.data.arrays import Ints, ranges
-from pretrain.tasks.encoding import EncodedTexts
+from pretrain.tasks.encoding import EncodedTexts, encode_texts
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.search_heads import SearchHead
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import Tokenized
+from pretrain.tasks.token_checks import check_texts
 from pretrain.ticker import Ticker
 
 _K1, _B = 0.9, 0.4  # Anserini's, which BEIR's baseline uses
@@ -34,9 +35,12 @@ def find_candidates(
     lengths, specials = np.diff(texts.offsets) - 2, len(start.tokenizer.template(2)) - 2
     cut = lengths[: len(queries), None] + lengths[len(queries) + numbers] + specials > start.max_length
 
+    asked = [start.pooling.query_prompt + query for query in queries]
+    check_texts([[query, passages[own[0]]] for query, own in zip(asked, numbers, strict=True)], start)
+
     def pairs_of(rows: Ints) -> EncodedTexts:
-        prompt = start.pooling.query_prompt
-        return head.encode([[prompt + queries[row], passages[n]] for row in rows for n in numbers[row]], start)
+        columns = [asked[row] for row in rows.repeat(numbers.shape[1])], [passages[n] for n in numbers[rows].flat]
+        return encode_texts(start.tokenizer, start.config, columns, start.max_length)
 
     return Candidates(replace(texts, truncated=int(cut.sum())), numbers, len(queries), pairs_of)
 
