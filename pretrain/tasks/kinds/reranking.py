@@ -39,8 +39,8 @@ def find_candidates(
     check_texts([[query, passages[own[0]]] for query, own in zip(asked, numbers, strict=True)], start)
 
     def pairs_of(rows: Ints) -> EncodedTexts:
-        columns = [asked[row] for row in rows.repeat(numbers.shape[1])], [passages[n] for n in numbers[rows].flat]
-        return encode_texts(start.tokenizer, start.config, columns, start.max_length)
+        pairs = [(asked[row], passages[number]) for row in rows for number in numbers[row]]
+        return encode_texts(start.tokenizer, start.config, list(zip(*pairs, strict=True)), start.max_length)
 
     return Candidates(replace(texts, truncated=int(cut.sum())), numbers, len(queries), pairs_of)
 
