@@ -82,7 +82,9 @@ def _pooled(name: str, rows: slice, errors: Sequence[Floats] = (_WRONG,)) -> Rat
     def extremes(totals: Floats, examples: int) -> list[Floats]:
         return [outcome * max(1.0, totals[2] / examples) for outcome in (_RIGHT, *errors)]
 
-    return Ratio(lambda totals: _f1_scores(*totals.tolist())[name], extremes, lambda counts: _sum(counts)[rows].sum(0))
+    return Ratio(
+        lambda totals: _f1_scores(*totals.tolist())[name], extremes, lambda counts: _sum(counts[:, rows]).sum(0)
+    )
 
 
 def _macro_f1(totals: Floats) -> float:

@@ -57,14 +57,11 @@ class Task(ABC):
 
     def questions(self, examples: Examples) -> list[list[Sequence[str]]]:
         """What each example asks, as one or more texts or pairs of texts. Copies are found by these."""
-        if examples.passages:
-            judged = zip(examples.inputs, examples.targets, strict=True)
-            return [[(query, examples.passages[number]) for number, grade in own if grade] for (query,), own in judged]
-        return [[(" ".join(texts),) if self.name == "tags" else texts] for texts in examples.inputs]
+        return [[texts] for texts in examples.inputs]
 
     def kinds(self, examples: Examples) -> Sequence[Collection[Hashable]]:
         """Each example's classes, labels or tags, of which a held-out part should have its share."""
-        return examples.targets if self.name == "tags" else [()] * len(examples)
+        return [()] * len(examples)
 
     def tokenize(self, examples: Examples, start: Start) -> Tokenized:
         texts = self.head.encode(examples.inputs, start)
@@ -102,7 +99,13 @@ class Task(ABC):
 
     @abstractmethod
     def answers(self, examples: Examples, predictions: NDArray[Any]) -> Iterator[dict[str, Any]]:
-        """The rows of --predictions, one for each example."""
+        """A row for each example."""
+
+    def test_rows(self, predictions: NDArray[Any]) -> Iterator[dict[str, Any]]:
+        """The rows of --predictions. If some examples have been seen in training, each row says whether its own has."""
+        seen = set((test := self.splits["test"]).seen)
+        for number, row in enumerate(self.answers(test, predictions)):
+            yield row | {"seen": number in seen} if seen else row
 
 
 def text_cells(texts: Sequence[str]) -> dict[str, Any]:

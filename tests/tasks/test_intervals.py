@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 
 from pretrain.commands.compare.intervals import Jackknifed, Measured, interval
@@ -55,13 +56,13 @@ def test_for_normal_scores_a_correlation_has_about_fishers_interval():
 
 
 @pytest.mark.parametrize("metric", [F1, MACRO_F1, ACCURACY], ids=lambda metric: metric.name)
-def test_the_jackknife_reads_each_example_once_and_gives_what_leaving_out_does(metric):
+def test_the_jackknife_reads_each_example_twice_and_gives_what_leaving_out_does(metric):
     """So its time is linear in the labels."""
     truth, guesses = np.random.default_rng(0).random((2, 60, 50)) < 0.1
     counts, read = np.stack([truth & guesses, guesses, truth], 2), []
     counting = replace(metric.compute, totals=lambda each: read.append(len(each)) or metric.compute.totals(each))
     found = Measured.of([counts], replace(metric, compute=counting), np.arange(60) // 2).found
-    assert sum(read) == 60
+    assert sum(read) == 120
     assert found.left_out[0] == pytest.approx([metric.compute(counts[np.arange(60) // 2 != n]) for n in range(30)])
 
 
@@ -81,6 +82,17 @@ def test_the_jackknife_reads_each_example_once_and_gives_what_leaving_out_does(m
 )
 def test_intervals_cover_the_truth_from_20_examples_on(name, seeds, copies):
     assert min(coverage(WORLDS[name], 20, seeds, copies, trials=100, advantage=0.5)[0]) >= 0.93
+
+
+def test_near_1_the_interval_allows_for_a_bad_seed():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(600):
+        margins = (
+            2.43 + 0.3 * rng.normal(size=(3, 1)) + 0.92 * rng.normal(size=3000) + 0.392 * rng.normal(size=(3, 3000))
+        )
+        low, high = interval(measured(1.0 * (margins > 0)))
+        covered.append(low <= scipy.special.ndtr(2.43 / np.hypot(1, 0.3)) <= high)
+    assert np.mean(covered) >= 0.93
 
 
 def test_copies_of_an_example_in_one_group_add_no_certainty():

@@ -19,7 +19,7 @@ from pretrain.tasks.copies import number_texts
 from pretrain.tasks.heads import Head
 from pretrain.tasks.kinds.table import open_task
 from tests.helpers import shared
-from tests.published import publish
+from tests.published import publish, stock_tokenizer
 from tests.tasks.test_finetune import WORDS, examples
 
 TUNED = {"learning_rates": (1e-3, 2e-3)}
@@ -202,10 +202,9 @@ def test_the_score_is_of_unseen_examples_and_every_example_is_answered(models, t
     files = write(tmp_path, train=train, test=[*train[:20], *examples(20, "test", lambda kind: WORDS[kind - 1])])
     settings = {"learning_rate": 0.004, "epochs": 10, "device": "cpu"}
     result = pretrain.finetune(models[0], **files, **settings, predictions=answers)
-    truth, guesses = zip(
-        *((row["label"], row["prediction"]) for row in map(json.loads, answers.read_text().splitlines())), strict=True
-    )
-    assert (result.test_examples, result.test_seen, len(truth)) == (40, 20, 40)
+    written = [json.loads(line) for line in answers.read_text().splitlines()]
+    truth, guesses, seen = ([row[name] for row in written] for name in ("label", "prediction", "seen"))
+    assert (result.test_examples, result.test_seen, seen) == (40, 20, [True] * 20 + [False] * 20)
     assert result.accuracy == pytest.approx(sklearn.metrics.accuracy_score(truth[20:], guesses[20:]))
     assert result.whole_test["accuracy"] == pytest.approx(sklearn.metrics.accuracy_score(truth, guesses))
     assert result.accuracy < result.whole_test["accuracy"] - 0.2
@@ -243,3 +242,19 @@ def test_a_folder_serves_one_comparison_at_a_time(models, tmp_path):
     files = write(tmp_path, train=examples(40, "train"), test=examples(9, "test"))
     with locked(tmp_path / "out", Group()), pytest.raises(UserError, match=r"another job is running in .*out"):
         pretrain.compare(*models, **files, output_dir=tmp_path / "out")
+
+
+def test_compare_reports_the_test_text_in_a_runs_corpus_and_knows_the_run_as_its_export(models, tmp_path, caplog):
+    caplog.set_level("INFO")
+    rng, run = random.Random(0), tmp_path / "run"
+    words = [word for word in sorted(stock_tokenizer("bert").vocab) if word.isalpha()]
+    every = [{"text": " ".join(rng.choices(words, k=20)), "label": "ab"[n % 2]} for n in range(160)]
+    files = write(tmp_path, corpus=every[:100], held=every[140:], train=every[120:140], test=every[90:110])
+    data = {"data": [files.pop("corpus")], "eval_data": [files.pop("held")], "max_seq_length": 32, "device": "cpu"}
+    pretrain.train(init_from=models[0], output_dir=run, max_steps=2, global_batch_size=4, **data)
+    settings = {"learning_rate": 0.004, "epochs": 1, "seeds": 1, "device": "cpu", **files}
+    first, second = pretrain.compare(models[0], run, **settings).models
+    assert (first.in_corpus, second.in_corpus) == (None, 0.5) and "50.0%" in caplog.text
+    pretrain.export(run, output_dir=tmp_path / "exported")
+    with pytest.raises(UserError, match="exported is the same model as the baseline"):
+        pretrain.compare(run, tmp_path / "exported", **settings)

@@ -172,7 +172,7 @@ def _against(model: Measured, first: Measured, metric: Metric, doubt: str | None
 def _answers(task: Task, contenders: list[_Contender], settings: CompareSettings) -> Iterator[dict[str, Any]]:
     for name, contender in zip(settings.models, contenders, strict=True):
         for seed, predictions in zip(settings.all_seeds, contender.predictions, strict=True):
-            yield from ({"model": name, "seed": seed} | row for row in task.answers(task.splits["test"], predictions))
+            yield from ({"model": name, "seed": seed} | row for row in task.test_rows(predictions))
 
 
 def _make(store: Path) -> None:

@@ -13,6 +13,7 @@ A correlation or an error has no worst example, and gets a t interval on Fisher'
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from scipy.special import betaincinv, stdtrit
@@ -84,13 +85,11 @@ def _with_extremes(
     """Three rows for `Jackknifed.of`: as found, and with the worst and the best group of `size` examples added.
     Also the bias of those two.
     """
-    parts = [ratio.totals(statistics[rows]) for rows in folds]
-    totals = np.sum(parts, 0)
+    totals = ratio.totals(statistics)
     extremes = sorted((totals + size * each for each in ratio.extremes(totals, len(statistics))), key=ratio.of_totals)
-    found, worst, best = (
-        [ratio.of_totals(whole), *(ratio.of_totals(whole - part * (len(parts) > 1)) for part in parts)]
-        for whole in (totals, extremes[0], extremes[-1])
-    )
+    parts = chain([0.0], (ratio.totals(statistics[rows]) * (len(folds) > 1) for rows in folds))
+    rows = ([ratio.of_totals(whole - part) for whole in (totals, extremes[0], extremes[-1])] for part in parts)
+    found, worst, best = map(list, zip(*rows, strict=True))
     lowest, highest = ratio.unbiased(extremes[0])[0], ratio.unbiased(extremes[-1])[1]
     bias = [worst[0] - ratio.of_totals(lowest), ratio.of_totals(highest) - best[0]]
     return [found, [*worst, found[0]], [*best, found[0]]], bias
@@ -116,7 +115,11 @@ def interval(model: Measured, baseline: Measured | None = None) -> tuple[float, 
             reach = max(0.0, side * (least + width * share - middle)) + (0 if baseline else model.bias[side > 0])
         else:
             reach = _paired_reach(model, baseline, side) if baseline else _reach(model, side)
-        return min(most, max(least, middle + side * math.hypot(reach, of_seeds)))
+        skew = 0.0
+        if not baseline and least < middle < most < math.inf:
+            # Near a bound, a bad seed falls further than a good one rises. This is the logit scale's second term.
+            skew = max(0.0, side * (1 / (middle - least) - 1 / (most - middle))) * of_seeds**2 / 2
+        return min(most, max(least, middle + side * math.hypot(reach, of_seeds + skew)))
 
     return end(-1), end(1)
 

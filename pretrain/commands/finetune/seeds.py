@@ -74,7 +74,7 @@ def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, An
 
     def save_predictions() -> None:
         if settings.predictions:
-            write_rows(settings.predictions, task.answers(task.splits["test"], fit.predictions["test"]))
+            write_rows(settings.predictions, task.test_rows(fit.predictions["test"]))
 
     save_all(result, group, save_model, save_predictions)  # in this order, since the file may belong in the folder
     return result

@@ -58,6 +58,8 @@ class ClassesOrScore(Task):
         return {"by_label": metrics.f1_by_name(names, metrics.class_counts(len(names), statistics))}
 
     def complaint(self, statistics: Statistics) -> str | None:
+        if self._classes and not np.ptp(statistics[:, 0]):
+            return f"every scored test example is {self._classes[statistics[0, 0]]!r}, so only accuracy has a meaning"
         if np.ptp(statistics[:, 0]) and not np.ptp(statistics[:, 1]):
             return "the model gives every test example the same answer: try more --epochs or a lower --learning-rate"
         return None
