@@ -74,8 +74,7 @@ def test_the_example_in_the_docs_runs(tmp_path, monkeypatch, model):
 
 @pytest.mark.parametrize("kind", [test_finetune, test_labels, test_search, test_tags])
 def test_a_fine_tune_gives_what_the_command_prints(kind, model, tmp_path, capsys):
-    flags = [*kind.task(tmp_path), "--epochs", 0.3, "--seeds", 2]
-    flags += ["--dev", flags[3]]
+    flags = [*kind.task(tmp_path)[:4], "--epochs", 0.3, "--seeds", 2, "--learning-rates", 0.004]
     result = pretrain.finetune(model, **keywords(flags))
     assert result.to_dict() == (expected := printed(capsys, "finetune", model, *flags))
     assert result.score == expected[expected["metric"]] and not result.model_extra

@@ -1,5 +1,6 @@
 """What is scored was not trained on and chose nothing, and rare classes are seen."""
 
+import csv
 import json
 import random
 import tracemalloc
@@ -12,6 +13,7 @@ import sklearn.metrics
 import pretrain
 from pretrain.cli import UnsavedError
 from pretrain.commands.finetune import FinetuneSettings
+from pretrain.data.read.tables import read_table
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.store.lock import locked
@@ -110,6 +112,16 @@ def test_a_huge_text_costs_no_more_than_its_beginning():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(numbers.values())) == 2 and peak < 2 * len(huge)
+
+
+def test_a_huge_row_is_parsed_a_few_times_and_kept_whole(tmp_path, monkeypatch):
+    huge, parsed, reader = f"{text(0, 1000)} " * 1000, [], csv.reader
+    (path := tmp_path / "a.csv").write_text(f'text,label\nshort,a\n"{huge}, too",b\nother,a\n')
+    monkeypatch.setattr(
+        csv, "reader", lambda lines, **options: reader((parsed.append(len(line)) or line for line in lines), **options)
+    )
+    assert next(read_table(path))["text"] == "short" and sum(parsed) < 5 * len(huge)
+    assert opened(train=path, test=path).splits["train"].inputs[1] == [f"{huge}, too"]
 
 
 @pytest.mark.parametrize(

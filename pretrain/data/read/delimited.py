@@ -24,6 +24,7 @@ HEAD_ROWS = 100  # within which a header, or a row with the wanted columns, must
 LARGEST = 1 << 28  # characters in a cell, or in a JSON file that must be read whole
 NO_HEADER = "if its first row is data, pass --no-header and give columns by number, from 1"
 _LONGEST_TITLE = 5  # lines
+_LINE_END = 100_000  # characters at each end of a line that show the layout, which is tried out many times
 
 
 def column_key(name: str) -> str:
@@ -43,9 +44,10 @@ def delimited_rows(path: Path, wanted: list[str], encoding: str, no_header: bool
     csv.field_size_limit(LARGEST)
     with open_text(path, encoding, exact=exact) as file:
         head = list(islice(file, HEAD_ROWS))
-        skipped, separator, width = _find_rows(head) if no_header else (*_find_header(head, wanted), 0)
+        ends = [line if len(line) <= 2 * _LINE_END else line[:_LINE_END] + line[-_LINE_END:] for line in head]
+        skipped, separator, width = _find_rows(ends) if no_header else (*_find_header(ends, wanted), 0)
         if not no_header:
-            _check_header(path, head, skipped, separator, wanted)
+            _check_header(path, ends, skipped, separator, wanted)
         quoted = separator != "\t" or _is_quoted(path, encoding, skipped)
         reader = _reader(chain(head[skipped:], file), separator, quoted, exact=exact)
         line = skipped + 1
