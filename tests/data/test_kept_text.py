@@ -55,6 +55,16 @@ def test_a_word_of_the_vocabulary_that_the_configuration_makes_special_is_one_to
     assert load_tokenizer(tmp_path).encode(["a [unused1] b"])[0].tolist() == stock and len(stock) == 3
 
 
+def test_a_cached_corpus_in_which_they_are_split_is_not_taken_for_one_with_them_whole(tmp_path):
+    stock, text = with_added_tokens(tmp_path / "given", "bert"), write_documents(tmp_path / "a.jsonl", MARKED)
+    split, whole = (
+        load(data=(text,), tokenizer=str(tmp_path / "given"), whole_special_tokens=each).token_counts
+        for each in (False, True)
+    )
+    marker, bracket = stock.convert_tokens_to_ids(["[DRUG]", "["])
+    assert split[marker] == whole[bracket] == 0 < min(split[bracket], whole[marker])
+
+
 @pytest.mark.parametrize("form", ["NFC", "NFD"])
 @pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram", "characters"])
 def test_both_forms_of_an_accent_give_the_same_tokens(kind, form, tmp_path):

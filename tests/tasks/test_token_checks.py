@@ -125,6 +125,14 @@ def test_little_of_a_huge_row_is_tokenized(task, models, tmp_path, monkeypatch):
     assert max(sizes) < len(huge) / 20 and result.steps and (result.test_truncated or task == "tags")
 
 
+def test_an_exported_classifier_cuts_text_where_it_was_scored(models, tmp_path):
+    files = files_of("classes", WORDS, tmp_path)
+    pretrain.finetune(models["bert"], **files, max_seq_length=9, output_dir=tmp_path / "tuned")
+    pretrain.export(tmp_path / "tuned", output_dir=tmp_path / "exported")
+    stock = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")
+    assert len(stock("the " * 30, truncation=True).input_ids) == 9
+
+
 def test_minimal_pairs_get_stocks_ids(tmp_path, capsys):
     tokenizer = with_added_tokens(folder := publish(tmp_path / "model", "roberta", vocab_size=600), "roberta")
     good, bad = "the [DRUG] is </s> a <pad> name", "the is [DRUG] a name"
