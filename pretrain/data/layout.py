@@ -23,7 +23,7 @@ def check_layout(
     """Asks for a choice. Without `stated` settings, as in a resumed run, it cannot tell if one was made, and warns."""
     if settings.keep_whitespace or "keep_whitespace" in stated or tokenizer.splits_at_spaces:
         return
-    if tokenizer.sees_newlines and _is_code(_sample(files, settings)):
+    if _is_code(_sample(files, settings)) and tokenizer.sees_newlines:  # which may import `transformers`
         message = (
             "the data looks like source code, and the tokenizer has tokens for its line breaks and indents: pass "
             "--keep-whitespace to train on them, or --no-keep-whitespace to make each run of whitespace one space"
