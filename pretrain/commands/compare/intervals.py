@@ -87,7 +87,7 @@ def _with_extremes(
     """
     totals = ratio.totals(statistics)
     extremes = sorted((totals + size * each for each in ratio.extremes(totals, len(statistics))), key=ratio.of_totals)
-    parts = chain([0.0], (ratio.totals(statistics[rows]) * (len(folds) > 1) for rows in folds))
+    parts = chain([0 * totals], (ratio.totals(statistics[rows]) * (len(folds) > 1) for rows in folds))
     rows = ([ratio.of_totals(whole - part) for whole in (totals, extremes[0], extremes[-1])] for part in parts)
     found, worst, best = map(list, zip(*rows, strict=True))
     lowest, highest = ratio.unbiased(extremes[0])[0], ratio.unbiased(extremes[-1])[1]
