@@ -74,6 +74,7 @@ def task_flags(name: str, options: argparse.Namespace) -> list[object]:
     more: list[object] = []
     if name == "chemprot":
         train, dev, test = (root / "chemprot" / f"{each}.jsonl" for each in ("train", "dev", "test"))
+        more = ["--metric", "accuracy"]  # which is the micro F1 that papers report
     elif name == "sst-2":  # its validation split is the test, since the real one has no public labels
         header, *rows = (root / "sst-2" / "train.tsv").read_text().splitlines(keepends=True)
         train, dev, test, more = made / "sst.tsv", made / "sst-dev.tsv", root / "sst-2/validation.tsv", ["--epochs", 1]
