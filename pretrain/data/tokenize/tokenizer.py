@@ -345,6 +345,8 @@ class Tokenizer:
     @cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
         """A copy in which only the tokens that are taken as text are special, and so never found."""
+        if not self._as_text:
+            return self._backend
         spec = self._spec()
         for token in spec["added_tokens"]:
             token["special"] = token["content"] in self._as_text
