@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pretrain.data.arrays import Ints
+from pretrain.data.arrays import Ints, Keys, distinct, find, offsets_of
 from pretrain.data.overlap import TextPassages
 
 _CHARACTERS = 100_000  # of a text that are compared, which is more than a model reads
 _PASSAGES_PER_CHANGE = 3  # that two texts must share for each word in which they differ
 _MOST_VARIANTS = 50  # of one text. A passage that more texts have is a template's or a signature's
 _CANDIDATES = 3  # that each text is compared with
+_AT_ONCE = 1024  # texts
 
 
 class Partition:
@@ -50,27 +52,53 @@ def number_texts(texts: Iterable[str]) -> tuple[dict[str, int], dict[str, int]]:
     """Two numbers for each text. Copies share the first. The second also joins texts that have the same words in
     another order, as one sentence has with other entities marked: they are different examples, but not independent.
     """
-    distinct = list(dict.fromkeys(texts))
-    passages = TextPassages(text[:_CHARACTERS].rstrip(" .") for text in distinct)
-    whole = np.add.reduceat(passages.keys, np.searchsorted(passages.owners, np.arange(len(distinct))))
-    _, firsts, which = np.unique(whole, return_index=True, return_inverse=True)
-    copies, related = Partition(len(distinct)), Partition(len(distinct))
-    for a, b, changes in _near_copies(passages, firsts):
+    different = list(dict.fromkeys(texts))
+    ids, keys = _words_and_passages(different)
+    _, firsts, which = np.unique([each.sum() for each in keys], return_index=True, return_inverse=True)
+    copies, related = Partition(len(different)), Partition(len(different))
+    for a, b, changes in _near_copies(ids, keys, np.sort(firsts)):
         for each in (copies, related) if changes else (related,):
             each.join(a, b, _MOST_VARIANTS)  # or overlapping windows of a long text would all be one
     first, second = (
-        dict(zip(distinct, each.roots()[firsts[which]].tolist(), strict=True)) for each in (copies, related)
+        dict(zip(different, each.roots()[firsts[which]].tolist(), strict=True)) for each in (copies, related)
     )
     return first, second
 
 
-def _near_copies(passages: TextPassages, texts: Ints) -> Iterator[tuple[int, int, int]]:
+def _words_and_passages(texts: Sequence[str]) -> tuple[list[NDArray[np.int32]], list[Keys]]:
+    """Of each text. They are found in blocks, since that takes seven times the memory of what is kept."""
+    ids, keys, words = [], [], None
+    for start in range(0, len(texts), _AT_ONCE):
+        block = TextPassages((text[:_CHARACTERS].rstrip(" .") for text in texts[start : start + _AT_ONCE]), words)
+        ids += np.split(block.ids.astype(np.int32), block.offsets[1:-1])
+        keys += np.split(block.keys, offsets_of(np.bincount(block.owners))[1:-1])
+        words = block.words
+    return ids, keys
+
+
+def _repeated(passages: Sequence[Keys], texts: Ints) -> tuple[Keys, Ints]:
+    """The passages of `texts` that occur more than once among them, and the text of each."""
+    every = np.concatenate([passages[text] for text in texts])
+    every.sort()
+    repeated, keys, owners = distinct(every[1:][every[1:] == every[:-1]]), [], []
+    for block in np.array_split(texts, -(-len(texts) // _AT_ONCE)):
+        own = np.concatenate([passages[text] for text in block])
+        is_repeated = find(own, repeated)[0]
+        keys.append(own[is_repeated])
+        owners.append(block.repeat([len(passages[text]) for text in block])[is_repeated])
+    return np.concatenate(keys), np.concatenate(owners)
+
+
+def _near_copies(
+    ids: Sequence[NDArray[np.int32]], passages: Sequence[Keys], texts: Ints
+) -> Iterator[tuple[int, int, int]]:
     """Pairs among `texts`, with the number of words in which they differ.
 
     What they share is counted in passages and not in words, so that a template shorter than a passage adds nothing.
     """
-    chosen = np.isin(passages.owners, texts)
-    keys, owners = passages.keys[chosen], passages.owners[chosen]
+    keys, owners = _repeated(passages, texts)
+    if not len(keys):
+        return
     order = np.argsort(keys, kind="stable")
     keys, owners = keys[order], owners[order]
     new_key = np.append(True, keys[1:] != keys[:-1])
@@ -81,22 +109,18 @@ def _near_copies(passages: TextPassages, texts: Ints) -> Iterator[tuple[int, int
     keys, owners = keys[telling], owners[telling]
 
     # A text's candidates are those that most often come just before it among the holders of a passage.
-    size, follows = len(passages.offsets), keys[1:] == keys[:-1]
+    size, follows = len(passages) + 1, keys[1:] == keys[:-1]
     pairs, counts = np.unique((owners[1:] * size + owners[:-1])[follows], return_counts=True)
     later, earlier = np.divmod(pairs[np.lexsort((-counts, pairs // size))], size)
     best = np.arange(len(later)) - np.searchsorted(later, later) < _CANDIDATES
     order = np.argsort(owners, kind="stable")
     keys, bounds = keys[order], np.searchsorted(owners[order], np.arange(size))
-
-    def words(text: int) -> Counter[int]:
-        return Counter(passages.ids[passages.offsets[text] : passages.offsets[text + 1]].tolist())
-
     for a, b in zip(earlier[best].tolist(), later[best].tolist(), strict=True):
         shared = len(
             set(keys[bounds[a] : bounds[a + 1]].tolist()).intersection(keys[bounds[b] : bounds[b + 1]].tolist())
         )
         if shared >= _PASSAGES_PER_CHANGE:
-            first, second = words(a), words(b)
+            first, second = Counter(ids[a].tolist()), Counter(ids[b].tolist())
             changes = max(first.total(), second.total()) - (first & second).total()
             if shared >= _PASSAGES_PER_CHANGE * changes:
                 yield a, b, changes

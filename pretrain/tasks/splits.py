@@ -46,7 +46,9 @@ def separate(task: Task, settings: TaskSettings) -> Splits:
     elif settings.tunes:
         train = splits["train"]
         if not (held := _held_out(train.shuffled_groups(), task.kinds(train))).any():
-            raise UserError(f"{settings.train} is too small to hold a part out: give --dev or --learning-rate")
+            raise UserError(
+                f"{settings.train} has too few different examples to hold a part out: give --dev or --learning-rate"
+            )
         splits = {"train": train.take(~held), "dev": train.take(held), "test": splits["test"]}
     _report(splits, settings)
     return splits

@@ -114,6 +114,17 @@ def test_a_huge_text_costs_no_more_than_its_beginning():
     assert len(set(numbers.values())) == 2 and peak < 2 * len(huge)
 
 
+def test_many_texts_take_little_memory_and_copies_are_found_far_apart():
+    words = np.random.default_rng(0).integers(200, size=(8000, 60))
+    texts = [" ".join(map(str, row)) for row in words.tolist()]
+    texts += [replaced(texts[5], 30), f"{texts[6]}."]
+    tracemalloc.start()
+    numbers, _ = number_texts(texts)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert [numbers[each] for each in texts] == [*range(8000), 5, 6] and peak < 40 * words.size
+
+
 def test_a_huge_row_is_parsed_a_few_times_and_kept_whole(tmp_path, monkeypatch):
     huge, parsed, reader = f"{text(0, 1000)} " * 1000, [], csv.reader
     (path := tmp_path / "a.csv").write_text(f'text,label\nshort,a\n"{huge}, too",b\nother,a\n')
