@@ -44,9 +44,25 @@ def test_grades_may_have_a_decimal_comma(read):
 
 def test_a_score_with_fractions_is_a_question(read):
     text = "query,passage,score\np,A,0.9\np,B,0.02\n"
-    with pytest.raises(UserError, match="pass --label-column score"):
+    with pytest.raises(UserError, match="--label-column score"):
         read(text)
     assert read(text, label_column="score") == {"p": {"A": 0.9, "B": 0.02}}
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [("score", 340, 0), ("rel", "P31", "P17"), ("grade", "K", 0), ("is_negative", False, True), ("irrelevant", 0, 1)],
+)
+def test_a_column_that_may_be_no_grade_is_a_question_that_none_answers(read, name, first, second):
+    text = f"query,passage,{name}\np,A,{first}\nq,B,{second}\n"
+    with pytest.raises(UserError, match=f"'{name}'.* --label-column none"):
+        read(text)
+    assert read(text, label_column="none") == {"p": {"A": 1}, "q": {"B": 1}}
+
+
+@pytest.mark.parametrize("name", ["negative_source", "negative_title", "neg_sim", "negative_url"])
+def test_what_is_said_of_a_negative_is_no_passage(read, name):
+    assert read(f"query,passage,negative,{name}\np,A,B,x\n") == {"p": {"A": 1, "B": 0}}
 
 
 @pytest.mark.parametrize(

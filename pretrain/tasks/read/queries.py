@@ -22,12 +22,13 @@ _PASSAGES = (
     *("passage", "positive", "pos", "positives", "positive_passage", "positive_passages", "positive_ctxs", "pos_text"),
     *("positive_text", "positive_document", "pos_doc", "context", "document", "paragraph", "answer"),
 )
-# Such as neg, negative_2, hard_negatives or negative_ctxs, but not negative_ids or neg_score.
+# Such as neg, negative_2, hard_negatives or negative_ctxs, but not negative_ids, neg_score or negative_source.
 _NEGATIVE = re.compile(
-    r"(?!.*(id|idx|index|indices|score|rank|label|count)s?[\W_\d]*$)"
-    r"(.*[\W_])?((hard)?neg(ative)?s?|irrelevant|non.?relevant|distractors?)([\W_\d].*|passages?|texts?|docs?)?"
+    r"(.*[\W_])?((hard)?neg(ative)?s?|irrelevant|non.?relevant|distractors?)[\W_\d]*"
+    r"((passage|text|doc|document|ctx|context|content|paragraph|sentence|answer|response|example|sample)s?[\W_\d]*)*"
 )
-_GRADES = ("relevance", "relevant", "is_relevant", "relevance_score", "rel", "grade", "label", "labels", "score")
+_GRADES = ("relevance", "relevant", "is_relevant", "relevance_score", "label", "labels")
+_PERHAPS_GRADES = ("rel", "grade", "score")  # or else relations, school years, votes or a model's similarities
 _ID_NAME = re.compile(r"(.*[\W_]|q|p|doc)?ids?")
 _ID = re.compile(r"[A-Za-z_-]*\d[\w.#-]*", re.ASCII)
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -80,10 +81,11 @@ def is_squad(path: Path, settings: TaskSettings) -> bool:
 
 def _columns(path: Path, head: Sequence[columns.Row], settings: TaskSettings) -> _Columns:
     present, texts = columns.names_in(head), [column_key(name) for name in settings.text_column]
-    grade = column_key(settings.label_column or "") or next(
-        (n for n in _GRADES if n in present and n not in texts), None
-    )
-    negatives = [n for n in present if _NEGATIVE.fullmatch(n) and n not in (*texts, grade) and not _holds_ids(head, n)]
+    given = column_key(settings.label_column or "")
+    grade = given or next((n for n in (*_GRADES, *_PERHAPS_GRADES) if n in present and n not in texts), None)
+    named = [n for n in present if _NEGATIVE.fullmatch(n) and n not in (*texts, grade)]
+    marks = [n for n in named if (cells := _cells(head, n)) and {*map(_as_grade, cells)} <= {0, 1}]
+    negatives = [n for n in named if n not in marks and not _holds_ids(head, n)]
     if settings.no_header and len(present) == 3 and texts == ["1", "2"] and not grade:  # as MS MARCO's triples are
         grades = {_as_grade(cell) for cell in _cells(head, "3")}
         if 0 in grades and grades <= {*range(6)}:
@@ -109,12 +111,19 @@ def _columns(path: Path, head: Sequence[columns.Row], settings: TaskSettings) ->
             f"{path}: the column {ids!r} holds ids, and not texts: give a table of the texts themselves, "
             "or a BEIR folder, which has corpus.jsonl, queries.jsonl and qrels/"
         )
-    if grade == "score" and not settings.label_column and any((_as_grade(c) or 0) % 1 for c in _cells(head, grade)):
+    label_flag = "--task search " * (not settings.task) + "--label-column"
+    if marks and not grade:
         raise UserError(
-            f"{path}: score holds fractions, which may be a model's similarities and not grades: if every passage "
-            "above 0 is relevant, pass --label-column score; or else give a column of grades, with 0 for irrelevant"
+            f"{path}: the column {marks[0]!r} marks rows, and holds no passages: give a column named relevance, with "
+            f"0 for those rows and 1 for the others or, if every row's passage is relevant, pass {label_flag} none"
         )
-    return _Columns(texts[0], texts[1], grade, negatives)
+    guessed = _cells(head, grade) if grade in _PERHAPS_GRADES and not given else []
+    if odd := next((each for each in guessed if _as_grade(each) not in range(11)), None):
+        raise UserError(
+            f"{path}: the column {grade!r} holds {odd[:40]!r}, which may not be a grade: if it is, and 0 means "
+            f"irrelevant, pass {label_flag} {grade}; if every row's passage is relevant, pass {label_flag} none"
+        )
+    return _Columns(texts[0], texts[1], None if grade == "none" else grade, negatives)
 
 
 def _holds_ids(head: Sequence[columns.Row], name: str) -> bool:
