@@ -24,10 +24,11 @@ class LabelledDataSettings(ReadingSettings):
     text_column: tuple[str, ...] = Field(default=(), max_length=2)
     """The column of the text or the words, or the two of a pair or of a query and its passage. Default: by name."""
     label_column: str | None = None
-    """The column that holds the class, the score, the labels, the tags or the relevance. Default: found by name."""
+    """The column that holds the class, the score, the labels, the tags or the relevance. With `none`, a search has no
+    grades. Default: found by name."""
     verdict_column: str | None = None
     """The column that says accept, reject or ignore, or `none`. Rejected and ignored rows are left out.
-    Default: `answer` or `verdict`, if it holds these words."""
+    Default: `answer`, if it holds these words."""
     no_header: bool = False
     """The files begin with an example, and columns are given by number, from 1."""
     tag_names: tuple[str, ...] = ()

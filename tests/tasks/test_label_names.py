@@ -25,7 +25,7 @@ def sets(read, split="train"):
 
 
 @pytest.mark.parametrize(
-    "labels", [CODES, ["1", "1.0"], ["1e3", "1000"], ["250.0", "401.0"], ["CO", "Co"], ["A", "a"], ["ABC1", "Abc1"]]
+    "labels", [CODES, ["250", "250.0"], ["1e3", "1000"], ["250.0", "401.0"], ["CO", "Co"], ["A", "a"], ["ABC1", "Abc1"]]
 )
 def test_classes_are_kept_as_typed(settings, labels):
     read = read_labelled_table(settings(table(labels * 3), task="classes"))
@@ -41,7 +41,14 @@ def test_the_case_of_a_word_is_no_other_class(settings):
     assert (read.classes, read.splits["train"].targets) == (["no", "Very good"], [1, 0, 1, 0])
 
 
-@pytest.mark.parametrize(("train", "test"), [(["0.0", "1.0"], ["1", "0"]), (["n", "y"], ["Y", "N"])])
+@pytest.mark.parametrize("task", [None, "classes"])
+@pytest.mark.parametrize("labels", [["0", "1", "0.0", "1.0"], ["1 star", "2 stars", "1 Star", "2 STARS"]])
+def test_the_parts_of_a_joined_file_may_spell_a_class_otherwise(settings, labels, task):
+    read = read_labelled_table(settings(table(labels), task=task))
+    assert (read.classes, read.splits["train"].targets) == (labels[:2], [0, 1, 0, 1])
+
+
+@pytest.mark.parametrize(("train", "test"), [(["10.0", "11.0"], ["11", "10"]), (["n", "y"], ["Y", "N"])])
 def test_another_program_may_have_saved_the_test_file(settings, train, test):
     read = read_labelled_table(settings(table(train), test=table(test)))
     assert (read.classes, read.splits["test"].targets) == (train, [1, 0])
@@ -86,6 +93,10 @@ def test_doubtful_labels_get_a_question_that_a_task_answers(settings, labels, me
         ["Sci/Tech", "World", "C#", "C", "C++"],
         ["-1", "0", "1"],
         [str(n) for n in range(77)],
+        [str(n) for n in range(77) if n % 10],
+        ["ARTS", "ARTS & CULTURE", "CULTURE & ARTS"],
+        ["Home/Garden", "Home/Kitchen", "Garden/Tools", "Kitchen/Tools"],
+        ["[POS]", "[NEG]"],
     ],
 )
 def test_usual_classes_get_no_question(settings, labels):
@@ -97,6 +108,7 @@ def test_usual_classes_get_no_question(settings, labels):
     [
         ("label", ["0.1", "0.10", "0.9"] * 4),
         ("label", ["1", "3.5", "5"] * 4),
+        ("label", ["1.33", "2.666667", "4.25"] * 4),
         ("label", ["250.1", "17.25", "401.9"]),
         ("mean_rating", ["3.7", "4.1"] * 4),
         ("score", ["1", "5"] * 4),
@@ -158,6 +170,26 @@ def test_a_column_that_may_change_the_meaning_gets_a_question(settings, text, me
     with pytest.raises(UserError, match=message):
         read_labelled_table(settings(text))
     assert read_labelled_table(settings(text, **flags)).classes == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        ("query", lambda n: "NO_QUERY"),
+        ("label_text", lambda n: ["no", "yes"][n % 2]),
+        ("created", lambda n: f"2020-01-{n}"),
+        ("annotator", lambda n: "abc"[n % 3]),
+    ],
+)
+def test_a_column_that_a_model_must_not_read_gets_no_question(settings, name, cell):
+    text = f"text,label,{name}\n" + "".join(f"text {n // 3},{n % 2},{cell(n)}\n" for n in range(30))
+    assert read_labelled_table(settings(text)).text_columns == ("text",)
+
+
+def test_a_second_text_may_first_change_late_in_a_sorted_file(settings):
+    text = "text,label,claim\n" + "".join(f"text {n},{n % 2},claim {n // 150}\n" for n in range(200))
+    with pytest.raises(UserError, match="depends on 'claim'"):
+        read_labelled_table(settings(text))
 
 
 def test_a_row_of_totals_is_no_example(settings):

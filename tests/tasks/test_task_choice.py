@@ -58,3 +58,8 @@ def test_ids_are_no_texts_to_classify(settings):
     given = settings("query-id,corpus-id,score\n1,7,1\n2,8,0\n", task="classes", text_column=["query-id", "corpus-id"])
     with pytest.raises(UserError, match="only --task search reads"):
         open_task(given, Group())
+
+
+def test_graded_pairs_are_offered_as_a_search(settings):
+    with pytest.raises(UserError, match="pass --task search"):
+        open_task(settings("query,passage,score\np,A,2\np,B,0\n"), Group())

@@ -84,6 +84,15 @@ def test_the_verdict_may_be_the_label(settings):
     assert (table.classes, table.splits["train"].inputs) == (["accept", "reject"], [["a"], ["b"]])
 
 
+def test_a_verdict_on_what_the_text_is_about_drops_no_row(settings):
+    papers = "text,score,verdict\na,8,accept\nb,3,reject\nc,7,accept\n"
+    with pytest.raises(UserError, match="--verdict-column none"):
+        read_labelled_table(settings(papers))
+    assert read_labelled_table(settings(papers, verdict_column="none")).splits["train"].targets == [8, 3, 7]
+    moderated = settings("text,verdict\na,approve\nb,ignore\nc,reject\n")
+    assert read_labelled_table(moderated).classes == ["approve", "ignore", "reject"]
+
+
 def test_an_ordinary_answer_is_no_verdict(settings):
     text = "text,label,answer\na,x,Paris\nb,y,ignore\nc,x,42\n"
     assert len(read_labelled_table(settings(text)).splits["train"]) == 3

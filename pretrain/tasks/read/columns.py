@@ -29,6 +29,7 @@ TEXTS = (
 )
 LABELS = ("gold_label", "label", "labels", "is_duplicate", "quality", "score", "class", "target")
 _SECOND_TEXTS = ("hypothesis", "question", "query", "claim", "aspect", "context", "passage", "text2", "sentence2")
+_PEOPLE = re.compile("annotator|rater|worker|user|author|reviewer")
 IDS = ("", "id", "idx", "index", "unnamed: 0")
 _COLA = ("source", "label", "mark", "sentence")  # its files have no header
 _COLA_ROW = re.compile(r"[a-z][\w-]*\t[01]\t[*?]*\t[^\t]+")
@@ -90,9 +91,10 @@ def refuse_if_headless(path: Path, head: Sequence[Row], settings: TaskSettings) 
     names = names_in(head)
     if any(len(name.split()) > 4 or (name and any(column_key(row[name]) == name for row in head)) for name in names):
         first = ", ".join(repr(name[:30]) for name in names[:5])
+        flags = "--text-column" + " and --label-column" * (settings.task != "search")
         raise UserError(
-            f"{path} has no header, since its first row is {first}: pass --no-header, and give "
-            "--text-column and --label-column by number, from 1"
+            f"{path} has no header, since its first row is {first}: pass --no-header, and give {flags} by number, "
+            "from 1"
         )
 
 
@@ -135,24 +137,33 @@ def text_and_label(path: Path, settings: TaskSettings) -> tuple[tuple[str, ...],
         each = "; for a label in each column, pass --task labels" * (len(free) > 2 and not settings.task)
         raise unclear(path, present, f"say which holds the label, with --label-column{each}")
     if not texts:
-        raise unclear(path, present, "say which one or two hold the text, with --text-column")
-    if len(texts) == 1 and not settings.text_column and (second := _second_text(head, texts[0], label, free)):
-        alone = f"--text-column {texts[0]!r}"
-        raise unclear(path, present, f"if the label depends on {second!r}, pass {alone} {second!r}; if not, {alone}")
+        search = "; to rank passages for each query, pass --task search" * ("query" in free and not settings.task)
+        raise unclear(path, present, f"say which one or two hold the text, with --text-column{search}")
+    for name in _second_texts(head, texts[0], label, free) if len(texts) == 1 and not settings.text_column else ():
+        if any(row.get(name) != head[0].get(name) for row in rows(path, (), settings) if any(row.values())):
+            alone = f"--text-column {texts[0]!r}"
+            raise unclear(path, present, f"if the label depends on {name!r}, pass {alone} {name!r}; if not, {alone}")
     return texts, label
 
 
-def _second_text(head: Sequence[Row], text: str, label: str, free: Sequence[str]) -> str | None:
-    """A column that is named as the second text of a pair is, or that tells why one text has several labels."""
+def _second_texts(head: Sequence[Row], text: str, label: str, free: Sequence[str]) -> Iterator[str]:
+    """Columns that are named as the second text of a pair is, or that tell why one text has several labels.
+
+    Ids, dates, annotators and the label's own name tell that too, but a model must not read them.
+    """
 
     def count(*names: str) -> int:
         return len({tuple(str(row.get(name)) for name in names) for row in head})
 
     has_conflicts = count(text, label) > 1.1 * count(text)
-    for name in (name for name in free if any(row.get(name) and number(str(row[name])) is None for row in head)):
-        if name in _SECOND_TEXTS or (has_conflicts and count(text, name) == count(text, name, label)):
-            return name
-    return None
+    for name in free:
+        cells = [str(row[name]) for row in head if row.get(name)]
+        if name in _SECOND_TEXTS and any(number(each) is None for each in cells):
+            yield name
+        elif has_conflicts and count(text, name) == count(text, name, label) and not _PEOPLE.search(name):
+            names_label = count(name) == count(label) == count(name, label) < len(head) / 2
+            if not (names_label or all(re.search(r"\d", each) for each in cells)):
+                yield name
 
 
 def cell(path: Path, column: str, value: Any) -> str:

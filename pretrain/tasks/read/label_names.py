@@ -25,12 +25,13 @@ def label_text(path: Path, column: str, value: Any) -> str:
 
 
 def label_key(label: str) -> Key:
-    """Yes and YES are one label, as are the two ways to store an accent. Codes are not: 0420 and 420, or Co and CO.
+    """Yes and YES are one label, as are the two ways to store an accent, and a digit with and without pandas' .0.
+    Codes are not: 0420 and 420, 250 and 250.0, or Co and CO.
 
     Numbers sort first, by value.
     """
-    text, value = unicodedata.normalize("NFC", label), number(label)
-    words = re.findall(r"[^\W_]+", text)
+    text, value = re.sub(r"^(-?\d)\.0$", r"\1", unicodedata.normalize("NFC", label)), number(label)
+    words = [word for word in re.findall(r"[^\W_]+", text) if not word.isdecimal()]
     is_prose = (sum(map(len, words)) > 2 or text.casefold() in ("no", "ok")) and all(
         word.isalpha() and (word.islower() or word.isupper() or word.istitle()) for word in words
     )
@@ -81,7 +82,7 @@ def joined_cell(cells: Collection[str], signs: str = SEPARATORS + _OTHER_SIGNS) 
     """One of these different cells that holds several labels, and the sign between them.
 
     Each of its parts is also a cell by itself, or is in other cells and at another place. The levels of a hierarchy,
-    as in food#price, keep their places.
+    as in food#price, keep their places. With a sign that is usual in names, as in Home/Garden, each must be a cell.
     """
     alone = set(cells)
     for sign in signs:
@@ -90,6 +91,6 @@ def joined_cell(cells: Collection[str], signs: str = SEPARATORS + _OTHER_SIGNS) 
         firsts = alone | {parts[0] for parts in split.values()}
         for each, parts in split.items():
             recur = all(part in alone or counts[part] > 1 for part in parts)
-            if alone.issuperset(parts) or (sign != " " and recur and (firsts - {parts[0]}).intersection(parts)):
+            if alone.issuperset(parts) or (sign not in " /&" and recur and (firsts - {parts[0]}).intersection(parts)):
                 return each, sign
     return None

@@ -169,7 +169,7 @@ def _refuse_unsplit(path: Path, column: str, sets: list[list[str]], separator: s
     if max(map(len, sets)) == 1 and (odd := next(filter(_INNER_SIGN.search, labels), None)):
         raise UserError(
             f"{path}: no cell of {column} has , ; or | in it: if {odd[:40]!r} is several labels, put one of those "
-            "between them; if every text has one label, pass --task classes"
+            "between them; if it is one, write each cell as a list or, if every text has a label, pass --task classes"
         )
 
 

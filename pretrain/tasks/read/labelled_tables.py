@@ -96,7 +96,7 @@ def _classes(path: Path, column: str, labels: list[str], was_asked: bool) -> dic
 def _doubt(names: dict[Key, str], counts: Counter[Key]) -> str | None:
     """Why these may not be classes, and how to settle it."""
     values, rows = list(names.values()), counts.total()
-    lists = [name for name in values if name.startswith("[") and name.endswith("]")]
+    lists = [name for name in values if re.fullmatch(r"\[.*[\s,'\"].*\]|\[\d*\]", name)]
     if several := joined_cell(values) or lists:
         return (
             f"holds {several[0][:40]!r}: pass --task labels if that is several labels, or --task classes if it is one"

@@ -36,14 +36,14 @@ def are_scores(path: Path, column: str, labels: Sequence[str], of_pairs: bool) -
     code = next(filter(_LEADING_ZERO.match, values), None)
     low, high = min(values.values()), max(values.values())
     if not fraction:
-        if len(values) > 20 and high - low >= len(values) and not code:  # numbered classes leave no gaps
+        if len(values) > 20 and high - low >= 1.5 * len(values) and not code:  # numbered classes leave few gaps
             raise question(f"holds {len(values):,} different whole numbers, from {low:g} to {high:g}")
         return False
     if code:
         raise question(f"holds the fraction {fraction!r}, but also {code!r} with a leading zero")
-    # Probabilities, similarities and half stars.
-    largest, in_quarters = max(high, -low), all((4 * value).is_integer() for value in values.values())
-    if largest <= 1 or (largest <= 10 and (of_pairs or in_quarters)):
+    # Probabilities, similarities, half stars, and the means of up to four ratings.
+    largest, in_twelfths = max(high, -low), all(abs(math.remainder(each, 1 / 12)) < 0.005 for each in values.values())
+    if largest <= 1 or (largest <= 10 and (of_pairs or in_twelfths)):
         return True
     if pair := twins(spellings(values)):
         raise question(f"holds {pair}, which are one number but may be two codes")

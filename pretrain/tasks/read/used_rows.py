@@ -14,7 +14,8 @@ from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
 
-VERDICT_COLUMNS = ("answer", "verdict")  # Prodigy saves the first
+_ANSWER = "answer"  # where Prodigy saves its verdict. Another column may say whether a paper or a claim was rejected
+VERDICT_COLUMNS = (_ANSWER, "verdict")  # for a reader that has no --verdict-column
 _ACCEPTED = {"accept", "accepted", "approve", "approved"}
 _UNDECIDED = {"ignore", "ignored", "skip", "skipped"}
 _NOT_ACCEPTED = {*_UNDECIDED, "reject", "rejected", "discard", "discarded"}
@@ -28,7 +29,7 @@ def used_rows(path: Path, used: Sequence[str], settings: TaskSettings) -> dict[i
     for number, row in enumerate(columns.rows(path, used, settings), 1):
         kept[number] = {name: row[name] for name in used}
         for name, value in row.items():
-            if (name not in used or name in VERDICT_COLUMNS) and (word := _word(value)):
+            if (name not in used or name == _ANSWER) and (word := _word(value)):
                 cells[name][number] = word
 
     column = _verdict_column(path, cells, used, settings)
@@ -40,7 +41,6 @@ def used_rows(path: Path, used: Sequence[str], settings: TaskSettings) -> dict[i
 
 
 def is_rejected(row: Row) -> bool:
-    """For a reader that has no --verdict-column."""
     return any(_word(row.get(name)) in _NOT_ACCEPTED for name in VERDICT_COLUMNS)
 
 
@@ -82,7 +82,7 @@ def _verdict_column(
     for name, words in cells.items():
         counts = Counter(words.values())
         share = sum(counts[word] for word in _VERDICTS) / len(words)
-        if name in VERDICT_COLUMNS and (share == 1 if name in used else share > 0.5):
+        if name == _ANSWER and (share == 1 if name in used else share > 0.5):
             return name
         is_status = name not in used and (share > 0.5 or len(counts) <= min(5, len(words) / 2))
         if is_status and (odd := _NOT_ACCEPTED.intersection(counts)):
