@@ -83,6 +83,10 @@ class TaskSettings(LabelledDataSettings):
         return bool(self.epochs and self.learning_rates)
 
     @property
+    def dev_chooses(self) -> bool:
+        return self.tunes or len(self.all_seeds) > 1
+
+    @property
     def training_flags(self) -> list[str]:
         """Those that were given and that only training uses."""
         in_scoring = {"max_seq_length", "epochs", "micro_batch_size", "metric", "predictions", "precision"}

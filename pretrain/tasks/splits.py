@@ -34,7 +34,7 @@ def separate(task: Task, settings: TaskSettings) -> Splits:
     splits["test"] = replace(splits["test"], seen=_rows_in(keys["test"], trained))
     if "dev" in splits:
         # What dev shares with the test is taken from dev, so that the test stays whole.
-        chooses = settings.tunes or len(settings.all_seeds) > 1
+        chooses = settings.dev_chooses
         splits["dev"] = replace(splits["dev"], seen=_rows_in(keys["dev"], trained + keys["test"] * chooses))
         if chooses and len(splits["dev"].seen) > 0.9 * len(splits["dev"]):
             tested = len(_rows_in(keys["dev"], keys["test"])) > len(splits["dev"]) / 2

@@ -12,6 +12,7 @@ import sklearn.metrics
 
 import pretrain
 from pretrain.cli import UnsavedError
+from pretrain.commands.compare import CompareSettings
 from pretrain.commands.finetune import FinetuneSettings
 from pretrain.data.read.tables import read_table
 from pretrain.errors import UserError
@@ -159,6 +160,13 @@ def test_a_dev_file_that_would_choose_must_be_neither_test_nor_train(twin, choic
     with pytest.raises(UserError, match=f"30 of its 30 examples are also in --{twin}"):
         opened(**files, **choice)
     assert opened(**files).splits["dev"].scored.all()
+
+
+def test_with_one_rate_the_dev_file_of_compare_chooses_nothing(tmp_path):
+    files = write(tmp_path, train=rows(range(30)), dev=rows(range(30, 60)), test=rows(range(30, 60)))
+    assert not open_task(CompareSettings(models=("a", "b"), learning_rate=1e-3, **files), Group()).splits["dev"].seen
+    with pytest.raises(UserError, match="would choose"):
+        open_task(CompareSettings(models=("a", "b"), **files), Group())
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -34,6 +34,11 @@ class CompareSettings(TaskSettings):
     def tunes(self) -> bool:
         return bool(self.epochs and not self.learning_rate)
 
+    @property
+    def dev_chooses(self) -> bool:
+        """Every seed counts, so none is chosen."""
+        return self.tunes
+
     @model_validator(mode="after")
     def _has_a_rival(self) -> Self:
         if len(self.models) < 2:
