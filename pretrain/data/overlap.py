@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import count
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ class Found(NamedTuple):
 
 
 class Passages:
-    """The distinct passages of some text, to be looked for in a corpus of any size.
+    """The distinct passages of some text, to be looked for in a corpus of any size. A long text should come in blocks.
 
     A stretch that is shorter than a passage is known by the passage that begins with it, and only it is reported.
     """
@@ -64,22 +64,28 @@ class Passages:
         self.size, self._stride = size, size // 2 + 1
         # Every passage holds an anchor that begins at a multiple of the stride, so only those places are looked up.
         self._anchor = size - self._stride + 1
-        none = np.empty(0, np.uint64)
-        keys, anchors, short_keys, short_lengths = [none], [none], [none], [np.empty(0, np.int64)]
+        none, anchors = np.empty(0, np.uint64), []
+        keys, short_keys, short_lengths = [none], [none], [np.empty(0, np.int64)]
         for ids, all_starts, all_lengths in texts:
             ids, fits = ids.astype(np.uint64), all_starts + size <= len(ids)
             starts, lengths = all_starts[fits], all_lengths[fits]
-            for found, width in ((keys, size), (anchors, self._anchor)):
-                found.append(window_keys(ids, width)[ranges(starts, np.maximum(lengths, size) - width + 1)])
+            whole, parts = (
+                window_keys(ids, width)[ranges(starts, np.maximum(lengths, size) - width + 1)]
+                for width in (size, self._anchor)
+            )
+            keys.append(distinct(whole))
+            anchors.append(_upper_half(parts))
             short_keys.append(window_keys(ids, size, starts[lengths < size]))
             short_lengths.append(lengths[lengths < size])
-        self._keys = distinct(np.concatenate(keys))
+        bits = min(sum(map(len, keys)).bit_length() + 4, 31)
+        self._shift, self._may_occur = np.uint64(64 - bits), np.zeros(1 << bits, bool)
+        for each in chain(map(_upper_half, keys), anchors):
+            self._may_occur[each >> (32 - bits)] = True
+        anchors.clear()
+        keys[:] = [np.concatenate(keys)]  # frees the parts before the sort
+        self._keys = distinct(keys.pop())
         self._lengths = np.full(len(self._keys), size, np.int8)
         self._lengths[self._keys.searchsorted(np.concatenate(short_keys))] = np.concatenate(short_lengths)
-        bits = min(len(self._keys).bit_length() + 5, 31)
-        self._shift, self._may_occur = np.uint64(64 - bits), np.zeros(1 << bits, bool)
-        for each in (self._keys, *anchors):
-            self._may_occur[each >> self._shift] = True
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -104,6 +110,10 @@ class Passages:
         likely = self._may_occur[keys >> self._shift]
         is_found, which = find(keys[likely], self._keys)
         return starts[likely][is_found], which[is_found]
+
+
+def _upper_half(keys: Keys) -> NDArray[np.uint32]:
+    return (keys >> np.uint64(32)).astype(np.uint32)
 
 
 def joined(starts: Ints, lengths: Ints) -> Spans:

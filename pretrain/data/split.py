@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,9 @@ class _Splitter:
     @property
     def key(self) -> object:
         rule = self.evaluated.fingerprint if self.evaluated else self.settings.held_out_share
-        return [[corpus.fingerprint for corpus in self.corpora], rule, self.settings.leave_out_passages]
+        # Two tokenizers can give the same ids, but other counts and another size of a passage.
+        content = [self.tokenizer.fingerprint, *(corpus.fingerprint for corpus in self.corpora)]
+        return [content, rule, self.settings.leave_out_passages]
 
     def write(self, folder: Path) -> None:
         corpora, shape = self.corpora, (self.settings.max_seq_length, special_tokens(self.settings))
@@ -147,10 +150,11 @@ class _Splitter:
         split = self._by_documents(share)
         size = passage_size(np.sum([corpus.counts for corpus in self.corpora], axis=0), self.tokenizer)
         if self.evaluated:
-            passages = Passages((source.text(size) for source in self.evaluated.sources), size)
+            passages = self.evaluated.passages(size)
         else:
             seen = np.zeros(len(split.held_out), dtype=bool)
-            passages = Passages((text_of(each, split.evaluated(each, seen), size) for each in self.corpora), size)
+            texts = (text_of(each, split.evaluated(each, seen), size) for each in self.corpora)
+            passages = Passages(chain.from_iterable(texts), size)
 
         def blocks() -> Iterator[tuple[int, Ints]]:
             for bound, corpus in zip(self._bounds.tolist(), self.corpora, strict=False):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 from collections import Counter
 from itertools import pairwise
 
@@ -16,6 +17,7 @@ from pretrain.data.overlap import Passages, shares_in
 from pretrain.data.sampling import corpus_text
 from pretrain.data.sampling.masking import mask
 from pretrain.parallel import Group
+from pretrain.plan import corpus_overlap
 from pretrain.plan.corpus_overlap import share_of_texts
 from pretrain.plan.resolve import resolve
 from pretrain.store.locate import find_source
@@ -183,6 +185,33 @@ def test_a_text_that_repeats_itself_does_not_lose_most_of_its_training(tmp_path,
     assert not passages(unmasked(epoch(data))).keys() & passages(segments(data.eval_sets["held-out"].sources, False))
 
 
+def test_a_text_that_is_all_repeats_is_not_called_boilerplate(tmp_path, vocabulary, caplog):
+    (tmp_path / "a.txt").write_text(spell(words(random.Random(0), 1009) * 30))
+    load(data=(str(tmp_path / "a.txt"),), tokenizer=vocabulary, objective="mlm")
+    assert "100% of the evaluation text is also trained on" in caplog.text and "boilerplate" not in caplog.text
+
+
+def test_tokenizers_that_give_the_same_ids_do_not_share_their_counts(tmp_path):
+    rng = random.Random(0)
+    path = write_documents(tmp_path / "a.jsonl", [spell(words(rng, 30)) for _ in range(100)])
+    for size in (WORDS + 20, WORDS):
+        tokenizer = write_vocabulary(tmp_path / f"{size}.txt", [".", *(f"w{FIRST_WORD + n}" for n in range(size))])
+        data = load(data=(path,), tokenizer=tokenizer, objective="mlm")
+        assert len(data.token_counts) == FIRST_WORD + size
+
+
+def test_a_long_evaluation_text_is_read_in_blocks(tmp_path, vocabulary, monkeypatch):
+    monkeypatch.setattr(corpus_text, "_BLOCK", 1000)
+    rng = random.Random(0)
+    text, other = words(rng, 120_000), write_documents(tmp_path / "a.jsonl", [spell(words(rng, 50))])
+    data = load(data=(other,), eval_data=(write_documents(tmp_path / "b.jsonl", [spell(text)]),), tokenizer=vocabulary)
+    tracemalloc.start()
+    found = Passages(data.eval_sets["b"].text(13), 13)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(found) == len(passages([text])) and peak < 50 * len(text)
+
+
 def test_letters_that_match_by_chance_are_not_cut(tmp_path):
     rng = random.Random(0)
     sequences = ["".join(rng.choices("ACGT", k=500)) for _ in range(1000)]
@@ -227,3 +256,22 @@ def test_the_share_of_a_test_that_a_run_has_trained_on(tmp_path, vocabulary):
     assert pretrain.evaluate(run, data=[test]).in_corpus == pytest.approx(0.5, abs=0.01)
     write_documents(tmp_path / "a.jsonl", texts)
     assert share(texts[100:]) is None
+
+
+def test_scoring_tokenizes_no_large_corpus_and_repeats_none_of_the_runs_warnings(
+    tmp_path, vocabulary, monkeypatch, caplog
+):
+    monkeypatch.setattr(corpus_overlap, "_MOST_TO_TOKENIZE", 100)
+    rng = random.Random(0)
+    texts, run = [spell(words(rng, 20)) for _ in range(200)], tmp_path / "run"
+    (data := tmp_path / "data").mkdir()
+    write_documents(data / "train.jsonl", texts[:100])
+    write_documents(data / "test.jsonl", texts[100:])
+    (model := tmp_path / "model.json").write_text(json.dumps(SMALL_MODEL))
+    settings = {"model": model, "tokenizer": vocabulary, "max_seq_length": 32, "global_batch_size": 4}
+    pretrain.train(data=[data], output_dir=run, max_steps=1, **settings)
+    assert "Leaving out" in caplog.text
+    caplog.clear()
+    assert share_of_texts(find_source(str(run)), texts[100:], Group()) == 0 and "Leaving out" not in caplog.text
+    write_documents(data / "train.jsonl", texts[:100])  # the cache has this text, but not under the file's new stamp
+    assert share_of_texts(find_source(str(run)), texts[100:], Group()) is None

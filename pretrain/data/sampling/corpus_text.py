@@ -18,12 +18,17 @@ def all_of(spans: Iterable[Spans]) -> Spans:
     return joined(np.sort(starts), lengths[starts.argsort()])
 
 
-def text_of(corpus: Corpus, spans: Iterable[Spans], size: int) -> Text:
-    """A stretch of under `size` tokens comes with those that follow it."""
+def text_of(corpus: Corpus, spans: Iterable[Spans], size: int) -> Iterator[Text]:
+    """In blocks, one of which holds each run of `size` tokens. A shorter stretch comes with the tokens after it."""
     starts, lengths = all_of(spans)
+    counts = np.maximum(lengths - size, 0) // _BLOCK + 1
+    skipped = _BLOCK * ranges(0, counts)
+    starts, lengths = starts.repeat(counts) + skipped, np.minimum(lengths.repeat(counts) - skipped, _BLOCK + size - 1)
     read = np.maximum(lengths, size)
-    ids = corpus.tokens[np.minimum(ranges(starts, read), len(corpus.tokens) - 1)]
-    return ids, offsets_of(read)[:-1], lengths
+    firsts = np.flatnonzero(np.diff(offsets_of(read)[:-1] // _BLOCK, prepend=-1))
+    for block in map(slice, firsts, [*firsts[1:], None]):
+        ids = corpus.tokens[np.minimum(ranges(starts[block], read[block]), len(corpus.tokens) - 1)]
+        yield ids, offsets_of(read[block])[:-1], lengths[block]
 
 
 def blocks_of(corpus: Corpus, left_out: Iterable[Spans], size: int) -> Iterator[tuple[int, Ints]]:

@@ -77,10 +77,11 @@ class ShardSamples:
             batch.input_ids[batch.targets] = self.tokenizer.mask_id
         return batch if self.settings.sentence_pairs else replace(batch, pair_labels=batch.pair_labels[:0])
 
-    def text(self, size: int) -> Text:
-        ids = np.concatenate([np.empty(0, np.int64), *(ids for _, ids in self.blocks()), np.full(size, -1)])
-        starts, ends = np.flatnonzero(np.diff(ids >= 0, prepend=False)).reshape(-1, 2).T
-        return ids, starts, ends - starts
+    def text(self, size: int) -> Iterator[Text]:
+        for _, rows in self.blocks():
+            ids = np.append(rows, np.full(size, -1))
+            starts, ends = np.flatnonzero(np.diff(ids >= 0, prepend=False)).reshape(-1, 2).T
+            yield ids, starts, ends - starts
 
     def whole_documents(self) -> Keys:
         return np.empty(0, np.uint64)

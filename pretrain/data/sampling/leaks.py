@@ -47,5 +47,11 @@ def find_leaks(cache: Path, key: object, share: float, search: Callable[[float],
 def describe(tokens: int, common: float) -> None:
     if tokens:
         log.info("Left out of training: %s tokens of passages that are also in the evaluation text", f"{tokens:,}")
-    if common >= 0.01:
+    if common >= 0.5:
+        log.warning(
+            "%.0f%% of the evaluation text is also trained on, since the data repeats it over and over: its loss "
+            "measures the fit. If the data has copies of one text, give that text once",
+            100 * common,
+        )
+    elif common >= 0.01:
         log.info("Of the evaluation text, %.0f%% is common in the training text, as boilerplate is", 100 * common)

@@ -8,6 +8,7 @@ import numpy as np
 
 from pretrain.data.arrays import Ints, Keys, draw, offsets_of, permute
 from pretrain.data.batch import Batch
+from pretrain.data.overlap import Passages, Text
 from pretrain.data.sampling.masking import Corrupt, mask
 from pretrain.data.sampling.mixture import Mixture
 from pretrain.data.sampling.samples import Samples, gather
@@ -27,6 +28,9 @@ class EvalSet:
     @property
     def fingerprints(self) -> list[str]:
         return [source.fingerprint for source in self.sources]
+
+    def text(self, size: int) -> Iterator[Text]:
+        return (block for source in self.sources for block in source.text(size))
 
     def batches(
         self, rank: int, size: int, batch_size: int, limit: int | None = None, corrupt: Corrupt = mask
@@ -51,6 +55,9 @@ class Evaluated:
     @property
     def sources(self) -> list[Samples]:
         return [source for each in self.sets.values() for source in each.sources]
+
+    def passages(self, size: int) -> Passages:
+        return Passages(EvalSet(self.sources).text(size), size)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """From sample numbers to a masked batch. Each sample depends on its number and its random key alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Protocol
 
@@ -31,8 +31,8 @@ class Samples(Protocol):
     def batch(self, numbers: Ints, keys: Keys, training: bool, corrupt: Corrupt) -> Batch:
         """The batch of these samples, of which there must be at least one."""
 
-    def text(self, size: int) -> Text:
-        """All that its samples are made from, for passages of this size."""
+    def text(self, size: int) -> Iterator[Text]:
+        """All that its samples are made from, in blocks, for passages of this size."""
 
     def whole_documents(self) -> Keys:
         """The hashes of the documents of which it has every token."""
@@ -95,7 +95,7 @@ class TextSamples:
         sample_sizes = np.add.reduceat(sizes, firsts)
         return corrupt(Drawn(plain, sample_sizes, keys, tokenizer, training, rate, settings.whole_word_masking))
 
-    def text(self, size: int) -> Text:
+    def text(self, size: int) -> Iterator[Text]:
         return text_of(self.corpus, self.index.spans(), size)
 
     def whole_documents(self) -> Keys:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pretrain.data.arrays import offsets_of
-from pretrain.data.overlap import Passages, passage_size
+from pretrain.data.overlap import passage_size
 from pretrain.data.sampling import leaks
 from pretrain.data.sampling.hdf5_shards import MOST_COPIES, ShardSamples
 from pretrain.data.sampling.order import EvalSet, Evaluated, TrainingData
@@ -30,8 +30,7 @@ def shard_training_data(samples: ShardSamples, evaluated: Evaluated | None, cach
 
     def search(share: float) -> leaks.Arrays:
         (training, held), size = sides(share), passage_size(samples.counts, samples.tokenizer)
-        passages = Passages((source.text(size) for source in held.sources), size)
-        found = passages.find_in(training.blocks(), MOST_COPIES)
+        found = held.passages(size).find_in(training.blocks(), MOST_COPIES)
         rows = np.unique(found.starts // (samples.width + 1))
         cost = 0 if evaluated else 1 - (len(training) - len(rows)) / len(samples)
         counts = training.count_tokens(rows)
@@ -39,7 +38,8 @@ def shard_training_data(samples: ShardSamples, evaluated: Evaluated | None, cach
 
     found = None
     if settings.leave_out_passages:
-        key = [samples.fingerprint, evaluated.fingerprint if evaluated else [share, list(map(len, samples.shards))]]
+        rule = evaluated.fingerprint if evaluated else [share, list(map(len, samples.shards))]
+        key = [samples.tokenizer.fingerprint, samples.fingerprint, rule]
         group.on_root(lambda: bool(leaks.find_leaks(cache, key, share, search)))
         found = group.build(lambda: leaks.find_leaks(cache, key, share, search))
     training, held = sides(float(found["share"]) if found else share)
