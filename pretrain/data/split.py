@@ -56,7 +56,7 @@ def training_data(
         training = side("training")
         if settings.data_weights and not all(training):
             raise UserError("all of one --data source is held out for evaluation, so --data-weights cannot be met")
-        leaks.describe(record["leaked"], record["common"])
+        leaks.describe(record["leaked"], int(counts.sum()), record["common"])
         if record["overlaps"]:
             log.warning("The data has too little distinct text to hold any out: evaluation is on training text")
         shares = [round(weight / sum(settings.data_weights), 12) for weight in settings.data_weights]

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 
 from pretrain.parallel.group import Group
 from pretrain.privacy import without_secrets
@@ -22,3 +23,15 @@ class LogLines(logging.Handler):
         with contextlib.suppress(OSError):  # its reader may have gone, as `tee` does on Ctrl-C
             # The stream is looked up each time, since a progress bar replaces it while it is shown.
             print(prefix + without_secrets(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Drops our progress lines and warnings."""
+    ours = logging.getLogger("pretrain")
+    level = ours.level
+    ours.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        ours.setLevel(level)

@@ -1,8 +1,8 @@
 """How much of some text was in the training text of the run that made a model."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from pretrain.data.sampling.samples import Samples
 from pretrain.data.tokenize.choose import find_tokenizer
 from pretrain.errors import UserError
 from pretrain.parallel import Group
+from pretrain.parallel.log_lines import quietly
 from pretrain.plan.phase_data import load_phases
 from pretrain.plan.plan import Plan
 from pretrain.plan.resume import StoredRun
@@ -57,7 +58,8 @@ def _share(model: SavedModel, make_passages: Callable[[Tokenizer, int], Passages
         return None
     log.info("Looking for the scored text in the corpus of %s", model.location)
     opened = None
-    with suppress(UserError), _quietly():
+    # What the run said of its data, such as that test.txt is left out, would seem to be about the scored text.
+    with suppress(UserError), quietly():
         opened = _training_text(model.location, model.record, group)
     if not opened:
         log.info("That corpus is not at hand, so the overlap is unknown")
@@ -107,15 +109,3 @@ def _is_at_hand(record: dict[str, Any], phases: Sequence[Settings], group: Group
             wanted.update(raw := [file for file in files if not file.is_prepared])
             cached.update(raw if (cache / "corpora" / corpus_key(raw, settings, tokenizer)).exists() else ())
     return group.on_root(lambda: sum(file.size for file in wanted - cached) <= _MOST_TO_TOKENIZE)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """What the run said of its data, such as that test.txt is left out, would seem to be about the scored text."""
-    ours = logging.getLogger("pretrain")
-    level = ours.level
-    ours.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        ours.setLevel(level)

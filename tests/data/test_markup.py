@@ -192,6 +192,8 @@ def test_source_code_keeps_its_markup(name, tmp_path):
         "Portland OR\nGary IN\nAustin TX\nSalem MA",
         "Each line of its input begins with\n__label__x and then the text,\nas the manual says.",
         "<unk> was born in <unk> .",
+        "<user> love it </3\n<user> so do I </3",
+        "<i>Emma</i> is a fine film.",
         "Write <b>bold</b> like this.",
         "(define (f (x)) (g x))",
         "From here on Mon the road\nsaid: go.",

@@ -150,7 +150,8 @@ def test_the_last_lines_of_a_file_as_eval_data_leave_training(tmp_path, vocabula
         data = load(**paths, tokenizer=vocabulary, objective="mlm")
     trained = sorted(word for line in lines[:-300] for word in line)
     assert words_in([epoch(data)]) == trained and data.tokens == len(trained)
-    assert f"{sum(map(len, lines[-300:])):,} tokens of passages" in caplog.text
+    cut = sum(map(len, lines[-300:]))
+    assert f"{cut:,} tokens ({cut / sum(map(len, lines)):.1%}) in passages" in caplog.text
 
 
 def test_short_held_out_lines_leave_a_phase_that_reads_them_as_one_text(tmp_path):
@@ -273,5 +274,7 @@ def test_scoring_tokenizes_no_large_corpus_and_repeats_none_of_the_runs_warnings
     assert "Leaving out" in caplog.text
     caplog.clear()
     assert share_of_texts(find_source(str(run)), texts[100:], Group()) == 0 and "Leaving out" not in caplog.text
+    (data / "LICENSE").write_text("Free.")
+    assert pretrain.evaluate(run, data=[data]).in_corpus == 0 and caplog.text.count("LICENSE") == 1
     write_documents(data / "train.jsonl", texts[:100])  # the cache has this text, but not under the file's new stamp
     assert share_of_texts(find_source(str(run)), texts[100:], Group()) is None

@@ -16,6 +16,7 @@ from pretrain.objectives.evaluation import score
 from pretrain.objectives.mlm import MaskedLM
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
+from pretrain.parallel.log_lines import quietly
 from pretrain.plan.corpus_overlap import share_of_samples
 from pretrain.store.locate import SavedModel, agree_on_source
 from pretrain.tasks.minimal_pairs import PairScores, pair_accuracy
@@ -35,7 +36,8 @@ def score_model(settings: EvaluateSettings, group: Group) -> dict[str, Any]:
     source = agree_on_source(settings.model, settings.step, group)
     group.stall_timeout = settings.stall_timeout
     device = take_device(settings.device, group, share=settings.share_gpus)
-    list_files(settings.data, group)  # a mistyped path does not wait for the model
+    with quietly():
+        list_files(settings.data, group)  # a mistyped path does not wait for the model
     minimal_pairs = (
         group.build(lambda: read_minimal_pairs(settings.pairs, settings.encoding, settings.eval_samples))
         if settings.pairs

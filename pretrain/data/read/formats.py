@@ -45,6 +45,7 @@ _MARKED_UP = {
     "mail with its headers": re.compile(r"From \S+ +\w{3} \w{3} .*\n[\w-]+: "),
 }
 _TAGGED_LINE = re.compile(r"\s*</?[a-zA-Z][^<>]*>")
+_CLOSING_TAG = re.compile(r"</[a-zA-Z][\w:.-]*\s*>")
 _FIRST_CELL = re.compile(r'("[^"\n]*"|[^\s,;|"]+)[,;|](?! )')
 _COLUMN_NAME = re.compile(r"[\w:#./()-]*( [\w:#./()-]+){0,3}")
 
@@ -121,8 +122,8 @@ def _marked_format(path: Path, start: str, settings: CorpusSettings) -> str | No
     if suffix in _HTML or _PAGE.match(start):
         return "html"
     what = next((what for what, pattern in _MARKED_UP.items() if pattern.match(start)), None)
-    is_tagged = _TAGGED_LINE.match(start) and "</" in start and suffix != ".md"
-    if not what and (suffix in _XML or (is_tagged and start.count("</") >= len(start) / 4000)):
+    closed = len(_CLOSING_TAG.findall(start)) if _TAGGED_LINE.match(start) and suffix != ".md" else 0
+    if not what and (suffix in _XML or closed >= max(2, len(start) / 4000)):
         what = "XML or pieces of HTML (for those, pass --data-format html)"
     if what or has_inline_tags(start[:400]):
         raise UserError(

@@ -44,9 +44,10 @@ def find_leaks(cache: Path, key: object, share: float, search: Callable[[float],
         return dict(stored)
 
 
-def describe(tokens: int, common: float) -> None:
+def describe(tokens: int, kept: int, common: float) -> None:
     if tokens:
-        log.info("Left out of training: %s tokens of passages that are also in the evaluation text", f"{tokens:,}")
+        amount = f"{tokens:,} tokens ({tokens / (tokens + kept):.1%})"
+        log.info("Left out of training: %s in passages that the evaluation text has too", amount)
     if common >= 0.5:
         log.warning(
             "%.0f%% of the evaluation text is also trained on, since the data repeats it over and over: its loss "

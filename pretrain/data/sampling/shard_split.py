@@ -50,7 +50,7 @@ def shard_training_data(samples: ShardSamples, evaluated: Evaluated | None, cach
         training = replace(training, skipped=rows, counts=training.counts - found["counts"])
         identity.append(digest(rows.tolist()))
     if found:
-        leaks.describe(int(found["counts"].sum()), float(found["common"]))
+        leaks.describe(int(found["counts"].sum()), int(training.counts.sum()), float(found["common"]))
     return TrainingData(
         tokenizer=samples.tokenizer,
         fingerprint=digest(identity),
