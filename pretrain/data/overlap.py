@@ -129,12 +129,6 @@ def inside(places: Ints, spans: Spans) -> Flags:
     return starts.searchsorted(places, "right") > (starts + lengths).searchsorted(places, "right")
 
 
-def covered(total: int, starts: Ints, lengths: Ints) -> Flags:
-    """[total]: which places lie in one of these stretches."""
-    edges = np.bincount(starts, minlength=total + 1) - np.bincount(starts + lengths, minlength=total + 1)
-    return np.cumsum(edges[:total]) > 0
-
-
 class TextPassages:
     """The passages of some texts, whatever their case, spacing or Unicode form. A token is a word or a sign, or a
     character of a script without spaces. A text that is shorter than a passage is one passage.
@@ -153,18 +147,7 @@ class TextPassages:
         self.ids = np.array(ids, dtype=np.int64)  # [tokens], with 0 as padding
         self.offsets = offsets_of(np.array(lengths, dtype=np.int64))
         counts = np.diff(self.offsets) - PASSAGE + 1
-        self.starts = ranges(self.offsets[:-1], counts)  # [passages]
         self.owners = np.repeat(np.arange(len(counts)), counts)  # [passages]: the number of each one's text
-        self.keys = draw(window_keys(self.ids.view(np.uint64), PASSAGE)[self.starts], 0)  # [passages]
-
-    def shares(self, chosen: Flags) -> NDArray[np.float64]:
-        """[texts]: how much of each lies in the passages that `chosen` marks."""
-        starts = self.starts[chosen]
-        before = offsets_of(covered(int(self.offsets[-1]), starts, np.full(len(starts), PASSAGE)))
-        return np.diff(before[self.offsets]) / np.diff(self.offsets)
-
-
-def shares_in(texts: Iterable[str], others: Iterable[str]) -> NDArray[np.float64]:
-    """[texts]: how much of each lies in passages that `others` have too."""
-    own = TextPassages(texts)
-    return own.shares(np.isin(own.keys, TextPassages(others, own.words).keys))
+        self.keys = draw(
+            window_keys(self.ids.view(np.uint64), PASSAGE)[ranges(self.offsets[:-1], counts)], 0
+        )  # [passages]

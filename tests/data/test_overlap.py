@@ -13,7 +13,7 @@ import yaml
 
 import pretrain
 from pretrain.config.request import Request
-from pretrain.data.overlap import Passages, shares_in
+from pretrain.data.overlap import Passages, TextPassages
 from pretrain.data.sampling import corpus_text
 from pretrain.data.sampling.masking import mask
 from pretrain.parallel import Group
@@ -81,7 +81,9 @@ def test_every_copy_of_a_passage_is_found(seed, size):
 def test_texts_are_compared_whatever_their_case_spacing_and_form():
     long = " ".join(map(str, range(40)))
     texts = [long, "CAFÉ  au lait", "au lait", f"{long[:49]} {' '.join('abcdefghijklmnopqrst')}"]
-    assert shares_in(texts, [f"x {long}", "cafe\u0301 au lait"]).tolist() == [1, 1, 0, 0.5]
+    own = TextPassages(texts)
+    is_shared = np.isin(own.keys, TextPassages([f"x {long}", "cafe\u0301 au lait"], own.words).keys)
+    assert np.bincount(own.owners, is_shared).tolist() == [28, 1, 0, 8]
 
 
 def random_run(rng, folder):
