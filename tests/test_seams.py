@@ -67,7 +67,9 @@ def test_a_new_objective_is_one_file(small, tmp_path, monkeypatch, capsys):
 
 def test_the_loop_engines_checkpoints_and_logs_name_no_objective_or_family():
     files = [path for name in ("run", "engines", "trainer") for path in (ROOT / "pretrain" / name).rglob("*.py")]
-    named = [path.name for path in files if re.search(r"mlm|nsp(?!ort|ect|ose)|\bBert|ModernBert", path.read_text())]
+    named = [
+        path.name for path in files if re.search(r"mlm|nsp(?!ort|ect|ose|ace)|\bBert|ModernBert", path.read_text())
+    ]
     assert len(files) > 30 and not named
 
 

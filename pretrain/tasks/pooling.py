@@ -85,7 +85,7 @@ def read_pooling(files: stock.Files, location: str) -> Pooling:
 
 
 def write_pooling(folder: Path, pooling: Pooling, width: int, max_length: int, kept: stock.Files | None = None) -> None:
-    """Under the names that sentence-transformers has read since its version 2, with all other settings of `kept`."""
+    """Under the names that sentence-transformers has read since its 2.0, with all other settings of `kept`."""
     paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if pooling.normalizes else {})
     modules = [
         {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}

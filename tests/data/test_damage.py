@@ -111,7 +111,8 @@ def test_a_corpus_of_version_1_is_held_to_its_counts(filler, size, tmp_path):
         everything(data=(str(folder),), max_seq_length=16)
 
 
-def test_a_corpus_whose_tokenizer_has_changed_is_refused(text, tmp_path):
+def test_a_corpus_whose_tokenizer_has_changed_is_refused(tmp_path):
+    text = write_documents(tmp_path / "a.jsonl", filter(str.isascii, prose(50)))  # for which the file decides the case
     folder = prepared(tmp_path / "out", text, cased=True).folder
     config = json.loads((path := folder / "tokenizer" / "tokenizer_config.json").read_text())
     path.write_text(json.dumps(config | {"do_lower_case": True}))

@@ -36,7 +36,8 @@ def test_the_default_micro_batch_fits_and_is_not_timid(case, flags, simulated, s
     (tmp_path / "config.json").write_text(json.dumps(config))
     simulated.memory = int((RUNTIME + (room := 250 << 20)) / 0.75)
     run = ["--model", tmp_path / "config.json", "--device=cuda", "--max-seq-length=256", "--global-batch-size=4096"]
-    job = job_of(*small, *map(str, run), "--document-break=file", *flags.split())
+    (held_out := tmp_path / "other.txt").write_text("With nothing cut out of the text, no sequence is padded.")
+    job = job_of(*small, *map(str, run), "--document-break=file", f"--eval-data={held_out}", *flags.split())
     simulated.memory, lasting = 80 << 30, simulated.allocated
     torch.cuda.reset_peak_memory_stats()
     job.trainer.accumulate(job.weigh(job.batches(0, job.micro_batch_size, 1))[0])

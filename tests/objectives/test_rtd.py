@@ -227,6 +227,9 @@ def test_a_published_discriminator_is_continued_with_a_new_generator(family, sma
     kind = transformers.ElectraForPreTraining if family == "electra" else transformers.DebertaV2Model
     (old := kind(transformers.AutoConfig.for_model(**values))).save_pretrained(source)
     run = ["--init-from", source, *small[2:4], *small[6:], "--objective=rtd", "--max-steps=1", "--learning-rate=0"]
+    # A new generator knows the words' frequencies. From this text it can soon learn more.
+    (text := tmp_path / "a.txt").write_text("\n\n".join(f"{word} " * n for word in "abcd" for n in range(20, 60)))
+    run += ["--data", text]
     cli(*run, "--head-steps=60", "--output-dir", tmp_path / "run")
     new, report = kind.from_pretrained(tmp_path / "run" / "model", output_loading_info=True)
     assert not report["missing_keys"]
@@ -234,7 +237,7 @@ def test_a_published_discriminator_is_continued_with_a_new_generator(family, sma
     torch.testing.assert_close(new.state_dict(), old.state_dict(), atol=1e-7, rtol=0)
     cli(*run, "--head-steps=0", "--output-dir", tmp_path / "unfitted")
     fitted, unfitted = (metrics(tmp_path / each)[-1] for each in ("run", "unfitted"))
-    assert fitted["eval_generator_loss"] < unfitted["eval_generator_loss"] - 0.002
+    assert fitted["eval_generator_loss"] < unfitted["eval_generator_loss"] - 0.1
 
 
 @pytest.mark.parametrize(

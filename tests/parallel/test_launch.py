@@ -94,6 +94,7 @@ def test_an_exception_in_a_users_own_program_ends_all_ranks():
 
 
 CLOSING = """
+import time
 from pathlib import Path
 
 import torch
@@ -105,7 +106,9 @@ def threads():
 
 group = connect()
 default, transport = torch.distributed.group.WORLD, group.transport(torch.device("cpu"))
-before = threads()
+for _ in range(200):  # each of the three groups has two threads, which name themselves as they start
+    if (before := threads()) < 6:
+        time.sleep(0.05)
 group.close()
 assert before == 3 * threads() > 0, (before, threads())  # only those of the idle default group are left
 print("joined")

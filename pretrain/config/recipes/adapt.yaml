@@ -1,7 +1,7 @@
 # Specialise the model of --init-from: a vocabulary made for your text, then the settings of `fast`. See docs/recipes.md.
 # The batch and the steps are yours to choose, and the learning rate follows the model's width.
 new_tokenizer: true
-cased: true # so that a cased model stays one. An uncased one lost nothing by it
+cased: true # an uncased model lost nothing by it
 objective: mlm
 mask_rate: 0.3
 eval_mask_rate: 0.15
