@@ -148,6 +148,5 @@ class TextPassages:
         self.offsets = offsets_of(np.array(lengths, dtype=np.int64))
         counts = np.diff(self.offsets) - PASSAGE + 1
         self.owners = np.repeat(np.arange(len(counts)), counts)  # [passages]: the number of each one's text
-        self.keys = draw(
-            window_keys(self.ids.view(np.uint64), PASSAGE)[ranges(self.offsets[:-1], counts)], 0
-        )  # [passages]
+        starts = ranges(self.offsets[:-1], counts)
+        self.keys = draw(window_keys(self.ids.view(np.uint64), PASSAGE)[starts], 0)  # [passages]
