@@ -128,6 +128,16 @@ def test_it_resumes_and_never_takes_a_stale_result(models, fits, tmp_path, capsy
     assert done_anew()[1] == 4
 
 
+@pytest.mark.parametrize("name", ["heads.py", "kernels/matmul.c"])
+def test_any_change_to_the_code_makes_kept_answers_stale(name, tmp_path):
+    (tmp_path / "kernels").mkdir()
+    found = set()
+    for content in "ab":
+        (tmp_path / name).write_text(content)
+        found.add(kept._code_in(tmp_path))
+    assert len(found) == 2
+
+
 def _interrupt():
     raise KeyboardInterrupt
 

@@ -75,6 +75,7 @@ def test_the_jackknife_reads_each_example_twice_and_gives_what_leaving_out_does(
         ("f1 rare", 1, 1),
         ("matthews 0.99", 1, 1),
         ("macro_f1 long tail", 1, 1),
+        ("macro_f1 50 classes", 1, 1),
         ("entity f1 dense", 1, 1),
         ("spearman 0.99", 1, 1),
         ("ndcg 0.97", 1, 3),

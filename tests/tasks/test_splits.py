@@ -162,6 +162,31 @@ def test_a_dev_file_that_would_choose_must_be_neither_test_nor_train(twin, choic
     assert opened(**files).splits["dev"].scored.all()
 
 
+def test_a_query_is_seen_only_if_it_was_trained_on_with_a_passage_of_the_pool(tmp_path):
+    def pairs(*numbers):
+        return [{"query": text(query, 4), "passage": text(passage)} for query, passage in numbers]
+
+    files = write(tmp_path, train=pairs((1, 10), (2, 22), (3, 23)), test=pairs((1, 21), (2, 23), (4, 22)))
+    assert opened(**files).splits["test"].seen == [1]
+    assert not opened(**files, epochs=0).splits["test"].seen
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n, kind: {"text": text(n), "label": kind},
+        lambda n, kind: {"text": text(n), "labels": ["usual", kind]},
+        lambda n, kind: {"tokens": text(n, 2).split(), "tags": ["B-usual", f"B-{kind}"]},
+    ],
+    ids=["classes", "labels", "tags"],
+)
+def test_both_parts_have_every_kind_that_has_two_examples_and_training_has_all(row, tmp_path):
+    train = [row(n, kind) for n, kind in enumerate(["lone", *"aabbccdd", *["usual"] * 91])]
+    task = opened(**write(tmp_path, train=train, test=train), **TUNED)
+    kinds = [set().union(*task.kinds(task.splits[name])) for name in ("train", "dev")]
+    assert list(map(len, kinds)) == [6, 5]
+
+
 def test_with_one_rate_the_dev_file_of_compare_chooses_nothing(tmp_path):
     files = write(tmp_path, train=rows(range(30)), dev=rows(range(30, 60)), test=rows(range(30, 60)))
     assert not open_task(CompareSettings(models=("a", "b"), learning_rate=1e-3, **files), Group()).splits["dev"].seen
@@ -246,6 +271,14 @@ def test_the_score_is_of_unseen_examples_and_every_example_is_answered(models, t
 
     fit = pretrain.finetune(models[0], train=files["train"], test=files["train"], epochs=0.2, device="cpu")
     assert fit.test_seen == 160 and fit.accuracy > 0 and "measure only the fit" in caplog.text
+
+
+def test_a_test_that_was_trained_on_gives_no_verdict(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("pretrain.commands.compare.comparison.interval", lambda *_: (0.1, 0.2))
+    files = write(tmp_path, train=examples(40, "train"), test=examples(40, "test"))
+    settings = {"train": files["train"], "learning_rate": 0.004, "epochs": 0.1, "seeds": 2, "cache_dir": tmp_path}
+    verdicts = [pretrain.compare(*models, test=test, **settings).models[1].verdict for test in files.values()]
+    assert verdicts == ["unclear", "better"]
 
 
 def test_copies_in_the_test_add_no_certainty(models, tmp_path):

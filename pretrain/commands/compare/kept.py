@@ -16,12 +16,14 @@ from pretrain.tasks.fine_tuner import FineTuner, Fit, Predictions
 log = logging.getLogger(__name__)
 
 _DECIDING = {"epochs", "global_batch_size", "micro_batch_size", "warmup_proportion", "weight_decay"}
+
+
+def _code_in(package: Path) -> str:
+    return digest(sorted(file_digest(path) for path in package.rglob("*") if path.suffix in (".py", ".c", ".h")))
+
+
 # Not the version, which an install from git keeps between releases. It is read now, as an upgrade may come mid-job.
-_CODE = digest(
-    sorted(
-        file_digest(path) for path in Path(pretrain.__file__).parent.rglob("*") if path.suffix in (".py", ".c", ".h")
-    )
-)
+_CODE = _code_in(Path(pretrain.__file__).parent)
 
 
 class Kept:
