@@ -81,7 +81,7 @@ def test_passages_may_be_objects_with_a_title(read):
 
 def test_ids_and_scores_of_negatives_are_no_passages_and_are_named(read, caplog):
     caplog.set_level(logging.INFO, "pretrain")
-    found = read("query,passage,negative_id,neg_score,negative,topic\np,A,d1,0.5,7,x\nq,B,d2,0.1,8,y\n")
+    found = read("query,passage,negative_id,neg_score,negative,topic\np,A,d1,0.5,7,x\nq,B,d2,0.1,0.8,y\n")
     assert found == {"p": {"A": 1}, "q": {"B": 1}}
     assert "'negative_id', 'neg_score', 'negative', 'topic'" in caplog.text
 

@@ -84,8 +84,9 @@ def _columns(path: Path, head: Sequence[columns.Row], settings: TaskSettings) ->
     given = column_key(settings.label_column or "")
     grade = given or next((n for n in (*_GRADES, *_PERHAPS_GRADES) if n in present and n not in texts), None)
     named = [n for n in present if _NEGATIVE.fullmatch(n) and n not in (*texts, grade)]
-    marks = [n for n in named if (cells := _cells(head, n)) and {*map(_as_grade, cells)} <= {0, 1}]
-    negatives = [n for n in named if n not in marks and not _holds_ids(head, n)]
+    numbers = {n: set(map(_as_grade, _cells(head, n))) for n in named}  # None stands for text
+    marks = [n for n in named if numbers[n] and numbers[n] <= {0, 1}]
+    negatives = [n for n in named if None in numbers[n] or not numbers[n]]
     if settings.no_header and len(present) == 3 and texts == ["1", "2"] and not grade:  # as MS MARCO's triples are
         grades = {_as_grade(cell) for cell in _cells(head, "3")}
         if 0 in grades and grades <= {*range(6)}:
@@ -128,8 +129,8 @@ def _columns(path: Path, head: Sequence[columns.Row], settings: TaskSettings) ->
 
 def _holds_ids(head: Sequence[columns.Row], name: str) -> bool:
     """A column that is named as text may hold codes, but not bare numbers. The first cell may be a header."""
-    is_text = name in _PASSAGES or _NEGATIVE.fullmatch(name)
-    return bool(cells := _cells(head, name)[1:]) and all(map(str.isdigit if is_text else _ID.fullmatch, cells))
+    is_id = str.isdigit if name in _PASSAGES else _ID.fullmatch
+    return bool(cells := _cells(head, name)[1:]) and all(map(is_id, cells))
 
 
 def _cells(head: Sequence[columns.Row], name: str) -> list[str]:
