@@ -11,6 +11,7 @@ import numpy as np
 from pretrain.data import Tokenizer
 from pretrain.data.tokenize.parity import AS_SAVED, as_saved, hold_to_stock
 from pretrain.data.tokenize.unknown import check_known, unknown_shares
+from pretrain.model.stock_library import transformers
 from pretrain.tasks.encoding import encode_texts, word_pieces
 from pretrain.tasks.start import Start
 
@@ -23,6 +24,7 @@ _warned: WeakSet[Tokenizer] = WeakSet()  # each model's is named once, however m
 
 
 def check_texts(rows: Rows, start: Start) -> None:
+    transformers()  # this quiets it on every rank, since a tokenizer in Python warns of each pair that it cuts
     _check_known(rows, start)
     # Stock takes them one by one, since its memory for a pair grows with the product of the two lengths.
     sample = [[text[: min(8 * start.max_length, _CHARACTERS)] for text in row] for row in _sample(rows, start)]

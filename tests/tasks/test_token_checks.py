@@ -1,8 +1,10 @@
 """Labelled text that is huge, unknown to the tokenizer, or given other ids by the saved one."""
 
 import json
+import logging
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,9 +16,11 @@ import pretrain
 from pretrain.data import Tokenizer, load_tokenizer
 from pretrain.data.tokenize import starts
 from pretrain.errors import UserError
+from pretrain.model import stock_library
 from pretrain.model.io.huggingface import read_stock_config
 from pretrain.tasks.encoding import encode_texts
 from pretrain.tasks.fine_tuner import FineTuner
+from pretrain.tasks.token_checks import check_texts
 from tests.data.test_kept_text import with_added_tokens
 from tests.helpers import cli
 from tests.published import FAMILIES, printed, publish, stock_tokenizer
@@ -48,6 +52,18 @@ def no_training(monkeypatch):
 def test_text_that_the_model_cannot_read_is_refused(task, models, tmp_path, no_training):
     with pytest.raises(UserError, match=r"100% of the characters .* unknown to the tokenizer: use a model"):
         pretrain.finetune(models["bert"], **files_of(task, THAI, tmp_path))
+
+
+def test_a_rank_that_loaded_no_weights_gets_no_warning_for_each_cut_pair(tmp_path, caplog, monkeypatch):
+    (tmp_path / "vocab.txt").write_text("<cls>\n<pad>\n<eos>\n<unk>\nA\nC\nG\n<mask>")
+    transformers.EsmTokenizer(str(tmp_path / "vocab.txt")).save_pretrained(tmp_path)
+    config = SimpleNamespace(model_type="esm", segments=1)
+    start = SimpleNamespace(tokenizer=load_tokenizer(tmp_path), config=config, max_length=8, location="any")
+    stock_library.UNDO.close()
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    with caplog.at_level(logging.WARNING, "transformers"), stock_library.UNDO:
+        check_texts([["ACG" * 5, "GCA" * 5]], start)
+    assert not caplog.text
 
 
 def test_some_unknown_text_is_named(models, tmp_path, caplog):
