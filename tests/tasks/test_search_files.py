@@ -38,6 +38,10 @@ def test_grades_are_found(read, name):
     assert found == {"p": {"A": 2, "B": 0}, "q": {"B": 1}}
 
 
+def test_a_line_of_spaces_does_not_hide_the_header_of_a_short_file(read):
+    assert read("query,passage\np,A\n   \nq,B\nr,C\n") == {"p": {"A": 1}, "q": {"B": 1}, "r": {"C": 1}}
+
+
 def test_grades_may_have_a_decimal_comma(read):
     assert read("query;passage;score\np;A;2,00\np;B;0,00\n") == {"p": {"A": 2, "B": 0}}
 

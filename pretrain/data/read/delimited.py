@@ -122,7 +122,8 @@ def _find_header(lines: list[str], wanted: list[str]) -> tuple[int, str]:
 
     def fit(split: tuple[int, str, list[str]]) -> tuple[bool, int]:
         number, separator, cells = split
-        rows = [len(row) for row in _reader(lines[number:], separator, separator != "\t", strict=False) if row]
+        read = _reader(lines[number:], separator, separator != "\t", strict=False)
+        rows = [len(row) for row in read if row not in ([], [""])]
         return sum(map(bool, cells)) > 1 and rows.count(len(cells)) > len(rows) * 0.8, -number
 
     return max(splits[: 20 * len(SEPARATORS)], key=fit)[:2] if splits else (0, "\t")
