@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,10 +49,15 @@ def joined_by(keys: Sequence[Iterable[Hashable]]) -> list[int]:
     return roots
 
 
-def number_texts(texts: Iterable[str]) -> tuple[dict[str, int], dict[str, int]]:
-    """Two numbers for each text. Copies share the first. The second also joins texts that have the same words in
-    another order, as one sentence has with other entities marked: they are different examples, but not independent.
-    """
+class Numbers(NamedTuple):
+    """Three numberings of texts, each of which joins more than the one before."""
+
+    same: dict[str, int]  # apart from case and spacing
+    near: dict[str, int]  # apart from a few words
+    related: dict[str, int]  # also in another order, as one sentence with other entities marked: not independent
+
+
+def number_texts(texts: Iterable[str]) -> Numbers:
     different = list(dict.fromkeys(texts))
     ids, keys = _words_and_passages(different)
     _, firsts, which = np.unique([each.sum() for each in keys], return_index=True, return_inverse=True)
@@ -59,10 +65,8 @@ def number_texts(texts: Iterable[str]) -> tuple[dict[str, int], dict[str, int]]:
     for a, b, changes in _near_copies(ids, keys, np.sort(firsts)):
         for each in (copies, related) if changes else (related,):
             each.join(a, b, _MOST_VARIANTS)  # or overlapping windows of a long text would all be one
-    first, second = (
-        dict(zip(different, each.roots()[firsts[which]].tolist(), strict=True)) for each in (copies, related)
-    )
-    return first, second
+    tables = firsts[which], copies.roots()[firsts[which]], related.roots()[firsts[which]]
+    return Numbers(*(dict(zip(different, each.tolist(), strict=True)) for each in tables))
 
 
 def _words_and_passages(texts: Sequence[str]) -> tuple[list[NDArray[np.int32]], list[Keys]]:

@@ -17,19 +17,24 @@ from pretrain.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-_Keys = list[list[tuple[int, ...]]]  # for each example. Two examples that share a key are copies
+_Keys = list[list[Hashable]]  # for each example. Two examples that share a key are copies
 
 
 def separate(task: Task, settings: TaskSettings) -> Splits:
     """The task's splits, with copies in one group, with what has been seen marked, and with a dev part if needed."""
     texts = {name: task.questions(examples) for name, examples in task.splits.items()}
-    copy_numbers, related_numbers = number_texts(text for split in texts.values() for text in chain(*chain(*split)))
+    numbers = number_texts(text for split in texts.values() for text in chain(*chain(*split)))
 
-    def keys_of(name: str, numbers: dict[str, int]) -> _Keys:
-        return [[tuple(numbers[text] for text in question) for question in own] for own in texts[name]]
+    def keys_of(name: str, table: dict[str, int]) -> _Keys:
+        return [[tuple(table[text] for text in question) for question in own] for own in texts[name]]
 
-    splits = {name: _grouped(examples, keys_of(name, related_numbers)) for name, examples in task.splits.items()}
-    keys = {name: keys_of(name, copy_numbers) for name in splits}
+    def copy_keys(name: str) -> _Keys:
+        """A few other words that change the label make another example, as in a contrast set."""
+        rows = zip(keys_of(name, numbers.same), keys_of(name, numbers.near), task.kinds(splits[name]), strict=True)
+        return [[*same, *((each, frozenset(kinds)) for each in near)] for same, near, kinds in rows]
+
+    splits = {name: _grouped(examples, keys_of(name, numbers.related)) for name, examples in task.splits.items()}
+    keys = {name: copy_keys(name) for name in splits}
     trained = keys["train"] if settings.epochs else []
     splits["test"] = replace(splits["test"], seen=_rows_in(keys["test"], trained))
     if "dev" in splits:

@@ -7,6 +7,7 @@ import tracemalloc
 from collections import Counter
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import sklearn.metrics
 
@@ -72,6 +73,21 @@ def test_copies_of_training_examples_are_found(change, tmp_path):
     assert opened(**write(tmp_path, train=rows(range(100)), test=test)).splits["test"].seen == list(range(10))
 
 
+def test_a_changed_word_that_changes_the_label_makes_another_example(tmp_path):
+    flipped = [{"text": text(seed), "label": "ba"[seed % 2]} for seed in range(10)]
+    test = [*flipped[:5], *(row | {"text": replaced(row["text"], 12)} for row in flipped[5:])]
+    assert opened(**write(tmp_path, train=rows(range(100)), test=test)).splits["test"].seen == list(range(5))
+
+
+def test_an_unused_column_of_a_parquet_file_is_named_and_not_decoded(tmp_path, caplog):
+    table = pyarrow.Table.from_pylist(rows(range(20)))
+    table = table.append_column("when", pyarrow.array([2**50] * 20, pyarrow.timestamp("s")).cast("timestamp[ms]"))
+    pyarrow.parquet.write_table(table, path := tmp_path / "a.parquet")
+    with caplog.at_level("INFO", "pretrain"):
+        assert len(opened(train=path, test=path).splits["train"]) == 20
+    assert "'when'" in caplog.text
+
+
 @pytest.mark.parametrize(
     "row",
     [
@@ -102,14 +118,14 @@ def test_a_sentence_with_other_entities_marked_is_another_example_of_the_same_gr
 
 def test_overlapping_windows_do_not_become_one_group():
     words = text(0, 1000).split()
-    numbers, _ = number_texts(" ".join(words[start : start + 40]) for start in range(0, 960, 2))
+    numbers = number_texts(" ".join(words[start : start + 40]) for start in range(0, 960, 2)).near
     assert 10 < max(Counter(numbers.values()).values()) <= 50
 
 
 def test_a_huge_text_costs_no_more_than_its_beginning():
     huge = f"{text(0, 1000)} " * 4000
     tracemalloc.start()
-    numbers, _ = number_texts([huge, "short", huge[:-9]])
+    numbers = number_texts([huge, "short", huge[:-9]]).near
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(numbers.values())) == 2 and peak < 2 * len(huge)
@@ -120,7 +136,7 @@ def test_many_texts_take_little_memory_and_copies_are_found_far_apart():
     texts = [" ".join(map(str, row)) for row in words.tolist()]
     texts += [replaced(texts[5], 30), f"{texts[6]}."]
     tracemalloc.start()
-    numbers, _ = number_texts(texts)
+    numbers = number_texts(texts).near
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert [numbers[each] for each in texts] == [*range(8000), 5, 6] and peak < 40 * words.size

@@ -98,6 +98,13 @@ def _columnar_rows(path: Path, wanted: list[str], kind: str, only_wanted: bool) 
                 batch = batch.rename_columns(column_keys(path, batch.schema.names, wanted))
                 if only_wanted and set(batch.schema.names) >= set(wanted):
                     batch = batch.select(wanted)
+                for number, field in enumerate(batch.schema):
+                    if field.name in wanted:
+                        continue
+                    if wanted and pyarrow.types.is_nested(field.type):  # such as vectors, which are slow to convert
+                        batch = batch.set_column(number, field.name, batch[number].is_valid())
+                    elif pyarrow.types.is_temporal(field.type):  # Python's dates have a narrower range
+                        batch = batch.set_column(number, field.name, batch[number].cast(pyarrow.string()))
                 for start in range(0, len(batch), 256):
                     yield from batch.slice(start, 256).to_pylist()
         except (pyarrow.ArrowException, UnicodeError) as error:
