@@ -40,7 +40,7 @@ def test_scores_that_16_bits_cannot_hold_are_those_of_the_saved_model(precision,
     def price(kind):
         return 100_000.5 + 30 * kind
 
-    flags = [*task(tmp_path, label=price), "--epochs=1", "--output-dir", saved := tmp_path / "saved"]
+    flags = [*task(tmp_path, label=price), "--task=score", "--epochs=1", "--output-dir", saved := tmp_path / "saved"]
     result = printed(capsys, "finetune", publish(tmp_path / "model"), *flags, "--device=cuda", "--precision", precision)
     logits, _ = stock_answers(saved, rows := list(examples(41, "test", price)))
     errors = logits[:, 0].numpy() - [row["label"] for row in rows]
