@@ -3,6 +3,7 @@
 import json
 import random
 import subprocess
+from itertools import compress
 
 import numpy as np
 import pytest
@@ -169,4 +170,6 @@ def test_the_published_tiny_model_reaches_67_f1_on_ncbi_disease(tmp_path, capsys
     result = printed(capsys, "finetune", hub_model(TINY_BERT), *files, *outputs)
     words, truth, guesses = read(tmp_path / "answers.jsonl")
     assert result["f1"] >= 0.67 and list(stock_tags(tmp_path / "saved", words)) == guesses
-    assert_scores_are_seqevals(result, truth, guesses)
+    unseen = [not json.loads(line)["seen"] for line in (tmp_path / "answers.jsonl").read_text().splitlines()]
+    assert result["test_seen"] == unseen.count(False) == 1
+    assert_scores_are_seqevals(result, list(compress(truth, unseen)), list(compress(guesses, unseen)))
