@@ -49,9 +49,9 @@ class Found(NamedTuple):
     def common_share(self) -> float:
         return int(self.is_common.sum()) / max(1, len(self.is_common))
 
-    def occurs(self, counts: Flags) -> Flags:
-        """[passages]: the common ones, and those of the copies that `counts` marks."""
-        return self.is_common | (np.bincount(self.which[counts], minlength=len(self.is_common)) > 0)
+    def occurs(self, chosen: Flags) -> Flags:
+        """[passages]: the common ones, and those of the copies that `chosen` marks."""
+        return self.is_common | (np.bincount(self.which[chosen], minlength=len(self.is_common)) > 0)
 
 
 class Passages:

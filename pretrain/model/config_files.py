@@ -11,11 +11,11 @@ from typing import Any
 from safetensors import SafetensorError
 
 from pretrain.errors import UserError, first_line
+from pretrain.store.files import WEIGHT_FILES
 
 log = logging.getLogger(__name__)
 
 _CONFIGS = ("config.json", "bert_config.json")  # the second is the name in Google's releases
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _LARGEST = 16 << 20
 _PATIENCE = 3  # seconds, for the hub's answer about a model that is here already
 
@@ -67,7 +67,7 @@ def is_cached(source: str) -> bool:
     if not isinstance(config := try_to_load_from_cache(source, _CONFIGS[0]), str):
         return False
     folder = Path(config).parent
-    return any((folder / name).is_file() or _has_all_shards(folder / f"{name}.index.json") for name in _WEIGHT_FILES)
+    return any((folder / name).is_file() or _has_all_shards(folder / f"{name}.index.json") for name in WEIGHT_FILES)
 
 
 def _has_all_shards(index: Path) -> bool:

@@ -12,6 +12,8 @@ from typing import Any
 
 from pretrain.os_errors import naming
 
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # of a `transformers` folder
+
 
 def sync(path: Path) -> None:
     """Force a file's bytes, or a folder's entries, to the disk."""

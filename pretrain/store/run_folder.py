@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from pretrain.errors import UserError
-from pretrain.store.files import write_json
+from pretrain.store.files import WEIGHT_FILES, write_json
 from pretrain.store.migrations.runs import migrate_status
 
 VERSION = 1
 State = Literal["running", "finished", "stopped", "interrupted", "failed"]
-_WEIGHTS = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
+_WEIGHTS = [name + index for name in WEIGHT_FILES for index in ("", ".index.json")]
 _WRITING_STATUS = threading.Lock()  # the thread that saves checkpoints writes it too
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from pretrain import units
 from pretrain.data.read.streams import format_suffix, read_json_object
 from pretrain.errors import UserError
+from pretrain.store.files import WEIGHT_FILES
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ _DOCUMENTS = (".pdf", ".doc", ".docx", ".xls", ".xlsx", ".odt", ".ods", ".epub")
 _MAY_BE_BINARY = re.compile(
     r"\.(pyc|so|o|a|dll|exe|whl|jar|bin|np[yz]|pth?|ckpt|safetensors|onnx|pkl|pickle|db|sqlite|pptx)"
 )
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.onnx")
+_WEIGHTS = (*WEIGHT_FILES, "model.onnx")
 _NAMED = 10  # in a warning
 _COUNTED = 10_000  # files of a folder that is left out
 

@@ -50,8 +50,6 @@ class _Columns(NamedTuple):
 
 def has_queries(path: Path, settings: TaskSettings) -> bool:
     """Whether a file is one of queries and passages, and has nothing that could be a class."""
-    if is_beir(path, settings):
-        return True
     if settings.label_column or settings.text_column:
         return False
     head = columns.first_rows(path, settings)
