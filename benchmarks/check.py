@@ -48,7 +48,16 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|")
     for model in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            flags = ["--model", model, "--device", "cpu", "--output-dir", str(Path(folder, "run")), *RUNS[model]]
+            flags = [
+                "--config=classic",
+                "--model",
+                model,
+                "--device",
+                "cpu",
+                "--output-dir",
+                str(Path(folder, "run")),
+                *RUNS[model],
+            ]
             output, check_seconds, _ = measure([*command, "check", *flags])
             _, seconds, memory = measure([*command, *flags])
         said_seconds, said_memory = predicted(output, "Time"), predicted(output, "Memory")

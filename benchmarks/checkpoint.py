@@ -35,9 +35,10 @@ def time_of_saving(group: Group, folder: Path) -> None:
     shape = folder / "config.json"
     shape.write_text(named_config("base").model_dump_json())
     job = build_job(
-        Request.of({"model": str(shape), "global_batch_size": 2, "vocab_size": 2000, "precision": "fp32"}), group
+        Request.of({"model": str(shape), "global_batch_size": 2, "vocab_size": 2000, "precision": "fp32"}, "classic"),
+        group,
     )
-    saver = CheckpointWriter(job.trainer, job.model, job.data.tokenizer, RunFolder(folder))
+    saver = CheckpointWriter(job, RunFolder(folder))
     state = [job.trainer.buffers.values, *job.trainer.optimizer_state.moments]
     copies = [torch.zeros_like(tensor, device="cpu") for tensor in state]
     times: dict[str, list[float]] = {}

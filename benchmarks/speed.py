@@ -91,7 +91,7 @@ CASES = {
 
 
 def flags_of(case: Case, options: argparse.Namespace, scratch: Path, ranks: int) -> list[str]:
-    """What ours and the peer are both given."""
+    """What ours and the peer are both given. `classic` is the recipe that the peers have too."""
     source = ["--data", options.sentences, "--text-column", "sentence", "--objective", "mlm"]
     if not case.sentences:
         source = ["--data", options.data, "--document-break", "file"] if options.data else []
@@ -107,7 +107,7 @@ def flags_of(case: Case, options: argparse.Namespace, scratch: Path, ranks: int)
         "max-steps": 10**6,
         **({"tokenizer": options.tokenizer} if options.tokenizer else {"vocab-size": WORDS}),
     }
-    return [*source, *case.flags, *(f"--{name}={value}" for name, value in values.items())]
+    return ["--config=classic", *source, *case.flags, *(f"--{name}={value}" for name, value in values.items())]
 
 
 def start(name: str, flags: list[str], folder: Path, cpu_time: bool) -> Contender:

@@ -27,7 +27,7 @@ from pretrain.parallel import Group
 from pretrain.run.supervision.signals import Signals
 from pretrain.run.train import train
 
-_PLAIN = ["--objective", "mlm", "--dropout", "0", "--weight-init", "neighbours", "--learning-rate", "2e-3"]
+_PLAIN = ["--config", "classic", "--objective", "mlm", "--dropout", "0", "--learning-rate", "2e-3"]
 _SNAPSHOTS = 4  # of a baseline's run
 _warm: set[tuple[str, str]] = set()
 

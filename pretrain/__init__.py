@@ -10,7 +10,7 @@ from pretrain.errors import DivergedError, UserError
 
 if TYPE_CHECKING:
     from pretrain import optim
-    from pretrain.commands.compare import ComparedModel, CompareResult, compare
+    from pretrain.commands.compare import ComparedModel, CompareResult, GlueResult, compare
     from pretrain.commands.evaluate import EvaluateResult, evaluate
     from pretrain.commands.export import ExportResult, export
     from pretrain.commands.finetune import FinetuneResult, finetune
@@ -26,6 +26,7 @@ __all__ = [
     "EvaluateResult",
     "ExportResult",
     "FinetuneResult",
+    "GlueResult",
     "PrepareResult",
     "StepResult",
     "TrainResult",
@@ -48,7 +49,7 @@ def __getattr__(name: str) -> Any:
     if name in ("StepResult", "Trainer"):
         return getattr(importlib.import_module("pretrain.trainer"), name)
     if name in __all__:
-        command = "compare" if name == "ComparedModel" else name.removesuffix("Result").lower()
+        command = "compare" if name in ("ComparedModel", "GlueResult") else name.removesuffix("Result").lower()
         return getattr(importlib.import_module(f"pretrain.commands.{command}"), name)
     raise AttributeError(f"module 'pretrain' has no attribute {name!r}")
 

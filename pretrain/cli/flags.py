@@ -15,8 +15,8 @@ import pretrain
 from pretrain.cli import COMMANDS, Help
 from pretrain.config.given import S, is_list, settings_from
 from pretrain.config.hints import unknown_names
+from pretrain.config.recipe_names import recipes
 from pretrain.config.settings import flag
-from pretrain.config.yaml_files import recipes
 from pretrain.errors import UserError
 
 
@@ -68,7 +68,8 @@ def section_of(kind: type[BaseModel], name: str) -> str:
 
 def help_of(field: FieldInfo) -> str:
     has_default = field.default not in (None, ()) and field.default is not False and not field.is_required()
-    return (field.description or "") + (f" Default: {field.default}." if has_default else "")
+    text = field.description or ""
+    return text + (f" Default: {field.default}." if has_default and "Default:" not in text else "")
 
 
 def choices_of(field: FieldInfo) -> tuple[str, ...]:

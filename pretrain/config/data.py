@@ -96,11 +96,12 @@ class DataSettings(CorpusSettings):
     data_weights: OfData[tuple[float, ...]] = ()
     """The share of samples to draw from each --data argument. Default: in proportion to its size."""
     objective: Fixed[str] = "mlm+nsp"
-    """mlm+nsp is masked words and next sentences, mlm is masked words alone, and rtd is replaced-token detection."""
+    """mlm+nsp is masked words and next sentences, mlm is masked words alone, and rtd is replaced-token detection.
+    Default: mlm, or that of the run in --init-from."""
     mask_rate: Fixed[float] = Field(default=0.15, gt=0, lt=1)
-    """The share of tokens to predict."""
+    """The share of tokens to predict. Default: 0.4 that falls to 0.15, or 0.3 with --init-from, or 0.15 for rtd."""
     eval_mask_rate: Fixed[float | None] = Field(default=None, gt=0, lt=1)
-    """The same in evaluation, so that runs with different rates can be compared. Default: --mask-rate."""
+    """The same in evaluation, so that runs with other rates can be compared. Default: a given --mask-rate, or 0.15."""
     whole_word_masking: Fixed[bool] = False
     """Choose all pieces of a word together."""
     short_sequence_share: Fixed[float] = Field(default=0.0, ge=0, le=1)

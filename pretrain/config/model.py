@@ -22,15 +22,17 @@ class ModelSettings(Section):
     max_positions: Fixed[Annotated[int, Field(ge=8, le=65_536)] | None] = None
     """The longest sequence that the model will take. With --init-from, its position table is extended."""
     new_tokenizer: Fixed[bool] = False
-    """Move --init-from to a tokenizer that is trained on the data, or given by --tokenizer."""
+    """Move --init-from to a tokenizer that is trained on the data, or given by --tokenizer.
+    Default: only for a very small model whose own splits many of the text's words."""
     head_steps: Fixed[int] = Field(default=200, ge=0, le=10_000)
     """Steps that fit the heads which --init-from lacks, with all else frozen, before the run begins."""
     extend_vocab: Fixed[int] = Field(default=0, ge=0, le=100_000)
     """With --init-from, add up to this many of the data's frequent words that the tokenizer splits."""
     weight_init: Fixed[Literal["neighbours", "corpus", "bert"]] = "neighbours"
-    """How a new model starts: with heads that look at nearby tokens, from corpus statistics too, or as published."""
+    """How a new model starts: with heads that look at nearby tokens, from corpus statistics too, or as published.
+    Default: corpus."""
     dropout: Tunable[Share | None] = None
-    """Default: the model's own, which is 0.1 for BERT's presets and 0 for ModernBERT's."""
+    """For this run; the saved model keeps its own. Default: chosen by how often the text is repeated."""
 
 
 class RotarySettings(Section):

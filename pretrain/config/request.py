@@ -13,8 +13,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from pretrain.config.given import check_names, refusal, with_lists
 from pretrain.config.phases import OF_A_PHASE, Values, only, overridden, without
+from pretrain.config.recipe_names import find_recipe
 from pretrain.config.settings import LENGTHS, ROTARY, JobSettings, Settings, flag
-from pretrain.config.yaml_files import is_recipe, read_config
+from pretrain.config.yaml_files import read_config
 from pretrain.errors import UserError
 from pretrain.store.migrations.runs import migrate_config
 
@@ -28,6 +29,11 @@ class ConfigFile(NamedTuple):
     values: Values = {}  # noqa: RUF012
     is_recipe: bool = False
     is_generated: bool = False  # by a run, so it holds every setting, whether or not that has an effect
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it settles how to train. `adapt` leaves that to the run."""
+        return self.is_generated or (self.is_recipe and self.name != "adapt")
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,7 @@ def _read(name: str, flags: dict[str, Any]) -> ConfigFile:
     if missing := [each for each in needed if each not in flags]:
         raise UserError(f"--config {name} needs {flag(missing[0])}")
     is_generated = values != text  # the migration takes out the version, which only a generated file has
-    return ConfigFile(name, _checked(without(values, *needed), f"{name}: "), is_recipe(name), is_generated)
+    return ConfigFile(name, _checked(without(values, *needed), f"{name}: "), bool(find_recipe(name)), is_generated)
 
 
 def _checked(given: dict[str, Any], where: str = "") -> Values:

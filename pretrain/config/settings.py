@@ -1,7 +1,7 @@
 """The settings of a training run, in sections. Each field is a flag, and a key of a --config file.
 
-A default here applies to new runs only. Those that depend on the model or the data are None here, and are chosen in
-plan/resolve.py.
+A default here applies to new runs only. Where the help says that a value is chosen, plan/choices/ replaces it, and the
+one here serves a recipe that leaves it out.
 """
 
 from pathlib import Path
@@ -22,7 +22,7 @@ class MixingSettings(Section):
     data_temperature: Fixed[Annotated[float, Field(ge=0.1, le=1000)] | None] = None
     """Draw from each --data argument by its size to the power 1 / this. 1 is by size, and more evens them out."""
     final_mask_rate: Fixed[Annotated[float, Field(gt=0, lt=1)] | None] = None
-    """Move in a straight line from --mask-rate to this, over the run or the phase."""
+    """Move in a straight line from --mask-rate to this, over the run or the phase. Default: see --mask-rate."""
     interleave_sources: Fixed[bool] = Field(default=True, json_schema_extra=FILE_ONLY)
     """Sources take turns. Otherwise the first phase shuffles them as one, and a later phase starts each anew."""
     new_sample_order: Fixed[bool] = Field(default=True, json_schema_extra=FILE_ONLY)
@@ -46,7 +46,7 @@ class BatchSettings(Section):
     """Batch"""
 
     global_batch_size: Fixed[int] = Field(default=32, gt=0, le=2**20)
-    """Samples in a step, over all ranks and micro-batches."""
+    """Samples in a step, over all ranks and micro-batches. Default: 32 with --max-steps, and else chosen by length."""
     initial_batch_size: Fixed[Annotated[int, Field(gt=0, le=2**20)] | None] = None
     """Start with this many, and move in a straight line to --global-batch-size."""
     batch_ramp_steps: Fixed[PositiveInt | None] = None
@@ -67,7 +67,7 @@ class ScheduleSettings(Section):
     """Learning rate"""
 
     learning_rate: Tunable[Annotated[float, Field(ge=0)] | None] = None
-    """The peak rate. Default: from the model's width, 2e-3 for tiny to 2e-4 for base; a quarter with --init-from."""
+    """The peak rate. Default: chosen by the optimizer and the model's width, and lower with --init-from."""
     lr_schedule: Tunable[Literal["constant", "linear", "cosine", "polynomial", "polynomial-from-start", "wsd"]] = (
         "linear"
     )
@@ -81,7 +81,7 @@ class ScheduleSettings(Section):
     lr_power: Tunable[PositiveFloat] = 0.5
     """The power of the polynomial schedules."""
     warmup_proportion: Tunable[Annotated[float, Field(ge=0, le=1)] | None] = 0.1
-    """The share of the steps over which the rate rises from 0."""
+    """The share of the steps over which the rate rises from 0. Default: 0.1, or 0.02 with Muon."""
     warmup_steps: Tunable[Annotated[float, Field(ge=0)] | None] = None
     """The same, in steps."""
     warmup_tokens: Tunable[Count | None] = None
@@ -96,15 +96,15 @@ class OptimizerSettings(Section):
     """Optimizer"""
 
     optimizer: Fixed[Literal["adam", "stable-adamw", "lamb", "apex-lamb", "muon"]] = "adam"
-    """muon is for the layers' matrices, with Adam for the rest. Weight decay is decoupled, and spares vectors."""
+    """muon is for the layers' matrices, with Adam for the rest. Default: muon, but adam to adapt most models."""
     weight_decay: Tunable[float] = Field(default=0.01, ge=0)
-    """Each update shrinks a weight by this times the learning rate."""
+    """Each update shrinks a weight by this times the learning rate. Vectors are spared."""
     beta1: Tunable[Share] = 0.9
-    """The decay of the gradient's running mean."""
+    """The decay of the gradient's running mean. Default: 0.9, or 0.8 with Muon."""
     beta2: Tunable[Share] = 0.98
-    """The decay of its running square."""
+    """The decay of its running square. Default: 0.98, or 0.995 with Muon."""
     epsilon: Tunable[PositiveFloat] = 1e-6
-    """Added to the root of the running square."""
+    """Added to the root of the running square. Default: 1e-6, or 1e-5 with Muon."""
     bias_correction: Tunable[bool] = True
     """Correct the running means for their start at zero."""
     max_grad_norm: Tunable[float] = Field(default=1.0, ge=0)
@@ -137,7 +137,8 @@ class ComputeSettings(Section):
     activation_checkpointing: Free[bool] = False
     """Compute each layer again in the backward pass, to save memory."""
     sampled_softmax: Noted[int] = Field(default=0, ge=0, le=10**6)
-    """On a CPU, predict among the targets' words and this many drawn ones, which is faster. 0 takes all words."""
+    """On a CPU, predict among the targets' words and this many drawn ones, which is faster. 0 takes all words.
+    Default: 512, with a vocabulary of 4,096 or more."""
     engine: Noted[Literal["torch", "onnxruntime"]] = "torch"
     """What runs the forward and backward passes."""
 
@@ -150,8 +151,8 @@ class ComputeSettings(Section):
 class LengthSettings(Section):
     """Length"""
 
-    max_steps: Free[Annotated[int, Field(gt=0, le=10**10)] | None] = 400
-    """The run's length, in attempted updates."""
+    max_steps: Free[Annotated[int, Field(gt=0, le=10**10)] | None] = None
+    """The run's length, in attempted updates. Default: chosen from the sizes of the text and the model."""
     epochs: Free[Annotated[float, Field(gt=0, le=10**6)] | None] = None
     """The run's length, in passes over the data."""
     max_tokens: Free[Annotated[Count, Field(gt=0)] | None] = None

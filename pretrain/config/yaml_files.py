@@ -6,38 +6,32 @@ from typing import Any
 
 import yaml
 
+from pretrain.config.recipe_names import find_recipe, one_phase, recipes
 from pretrain.errors import UserError
 from pretrain.store.files import write_text
 from pretrain.store.migrations.runs import RUN_VERSION
 
-_RECIPES = Path(__file__).parent / "recipes"
 _LARGEST, _LARGEST_OF_A_RUN = 1 << 20, 16 << 20  # a run's own file lists every --data argument in full
 _LONGEST = 4096  # characters in one value, which is the most that a path can have
 _DEEPEST = 20  # the C parser has no limit but its stack
 _LEVELS = {yaml.MappingStartEvent: 1, yaml.SequenceStartEvent: 1, yaml.MappingEndEvent: -1, yaml.SequenceEndEvent: -1}
 
 
-def recipes() -> list[str]:
-    return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
-
-
-def is_recipe(name: str) -> bool:
-    return name in recipes() and not Path(name).is_file()
-
-
 def read_config(name: str) -> dict[str, Any]:
     """The values of a file or a recipe, as text, under their field names."""
-    path = Path(name).expanduser()
+    path, phase = find_recipe(name) or (Path(name).expanduser(), None)
     if not path.is_file():
-        if name not in recipes():
-            raise UserError(f"--config {name} is neither a file nor a recipe ({', '.join(recipes())})")
-        path = _RECIPES / f"{name}.yaml"
+        raise UserError(f"--config {name} is neither a file nor a recipe ({', '.join(recipes())})")
     if (tree := _parse(path)) is None:
         raise UserError(f"{path} holds no settings")
     if not isinstance(tree, yaml.MappingNode):
         raise UserError(f"{path} must hold lines of the form `name: value`")
 
     values = _settings(tree, path, nested="phases")
+    if phase:
+        if phase > len(values.get("phases", ())):
+            raise UserError(f"--config {name}: the recipe {path.stem} has no phase {phase}")
+        return one_phase(values, phase)
     is_of_a_run = path.resolve().name == "config.yaml" and path.resolve().with_name("status.json").exists()
     if is_of_a_run and "format_version" in values and "output_dir" in values:
         values["output_dir"] = str(path.resolve().parent)  # the folder may have been moved or copied

@@ -114,11 +114,12 @@ class ModelConfig(BaseModel):
         """The names in a config.json that have an effect."""
         return {*type(self).model_fields, *self.stock_values()}
 
+    @property
+    def dropout_rates(self) -> dict[str, float]:
+        return {name: value for name, value in self if "dropout" in name and type(value) in (float, int)}
+
     def with_dropout(self, rate: float | None) -> Self:
-        if rate is None:
-            return self
-        rates = [name for name, value in self if "dropout" in name and type(value) in (float, int)]
-        return self.model_copy(update=dict.fromkeys(rates, rate))
+        return self if rate is None else self.model_copy(update=dict.fromkeys(self.dropout_rates, rate))
 
     def with_tokens(self, pad_id: int, cls_id: int, sep_id: int, mask_id: int | None = None) -> Self:
         """For a new tokenizer."""

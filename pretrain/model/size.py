@@ -1,4 +1,4 @@
-"""A floor on the memory that a model needs, so that one far too large is refused before it gets the process killed."""
+"""A model's size, and a floor on its memory, so that one far too large is refused before the process is killed."""
 
 import math
 import resource
@@ -13,28 +13,30 @@ from pretrain.parallel.memory_limits import node_limit
 from pretrain.units import size
 
 
+def parameters(config: ModelConfig) -> int:
+    """Without a vocabulary, if the data has yet to decide that."""
+    is_sized = "vocab_size" in config.model_fields_set
+    sized = config if is_sized else config.model_copy(update={"vocab_size": max(64, config.pad_token_id + 1)})
+    return sum(map(math.prod, weight_shapes(sized).values()))
+
+
 def require_room(config: ModelConfig, group: Group, copies: float, more_on_root: float) -> None:
     """Collective. Each rank will hold so many copies of the weights in the host's memory, and rank 0 some more."""
-
-    def count() -> int:
-        is_sized = "vocab_size" in config.model_fields_set  # otherwise the data has yet to decide it
-        sized = config if is_sized else config.model_copy(update={"vocab_size": max(64, config.pad_token_id + 1)})
-        return sum(map(math.prod, weight_shapes(sized).values()))
 
     def compare() -> None:
         more, cap = more_on_root * (group.rank == 0), resource.getrlimit(resource.RLIMIT_AS)[0]
         bounds = [(group.local_size * copies + more, *node_limit(psutil.swap_memory().free))]
         bounds += [(copies + more, cap, "the limit of a process (ulimit -v)")] * (cap != resource.RLIM_INFINITY)
         for count, limit, set_by in bounds:
-            if (need := 4 * parameters * count) > limit:
+            if (need := 4 * weights * count) > limit:
                 raise UserError(
-                    f"the model has {parameters / 1e6:,.0f}M parameters: {what} "
+                    f"the model has {weights / 1e6:,.0f}M parameters: {what} "
                     f"alone need {size(need)} on {group.hosts[group.rank]}, but {set_by} is {size(limit)}: "
                     "ask for more memory, or choose a smaller model"
                 )
 
     what = "the weights and the optimizer" if max(copies, more_on_root) > 1 else "the weights"
-    parameters = group.on_root(count)
+    weights = group.on_root(lambda: parameters(config))
     group.each(compare)
 
 

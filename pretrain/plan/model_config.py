@@ -34,14 +34,13 @@ class Origin:
     saved: SavedModel
     config: ModelConfig
 
-    @property
-    def objective(self) -> str | None:
-        """Of the run that made it. That run's checkpoints may have been deleted."""
+    def setting(self, name: str) -> Any:
+        """Of the run that made it, or None if none did. That run's checkpoints may have been deleted."""
         if self.saved.record:
-            return str(self.saved.record["settings"]["objective"])
+            return self.saved.record["settings"][name]
         run = RunFolder(Path(self.saved.location).parent)
         is_of_run = Path(self.saved.location) == run.model and run.config.is_file() and run.status.is_file()
-        return Request.of({}, str(run.config)).file.values.get("objective") if is_of_run else None
+        return Request.of({}, str(run.config)).file.values.get(name) if is_of_run else None
 
 
 def find_origin(name: str, group: Group) -> Origin:
@@ -51,7 +50,7 @@ def find_origin(name: str, group: Group) -> Origin:
 
 
 def new_config(settings: Settings, origin: Origin | None, group: Group) -> ModelConfig:
-    """Collective. Its vocabulary is not yet settled."""
+    """Collective. Its vocabulary is not yet settled, and it has its own dropout."""
 
     def choose() -> dict[str, Any]:
         values = named_values(settings.model) if settings.model else {}
@@ -78,6 +77,11 @@ def resumed_config(settings: Settings, stored: StoredRun, group: Group) -> Model
         return config.model_dump(exclude_unset=True)
 
     return pretrained.with_sentence_files(parse_config(group.on_root(choose)), str(stored.checkpoint.path), group)
+
+
+def own_dropout(config: ModelConfig, stored: StoredRun | None, group: Group) -> dict[str, float]:
+    """Collective. The rates that the model is saved with, which fine-tuning uses. A run's --dropout is its own."""
+    return group.on_root(lambda: (read_stock_config(str(stored.checkpoint.path)) if stored else config).dropout_rates)
 
 
 def with_vocabulary(config: ModelConfig, tokenizer: Tokenizer, settings: Settings) -> ModelConfig:
@@ -111,7 +115,7 @@ def _with_flags(base: ModelConfig | None, values: dict[str, Any], settings: Sett
     if settings.max_positions:
         config = config.with_max_length(settings.max_positions)
     pretrained.check_length(config, settings.max_seq_length, "; --max-positions gives it more")
-    return config.with_dropout(settings.dropout)
+    return config
 
 
 def _changed(base: ModelConfig, values: dict[str, Any], settings: Settings) -> ModelConfig:

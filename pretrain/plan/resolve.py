@@ -1,8 +1,8 @@
-"""From a request to a plan. The values that the user has left open are chosen in this file.
+"""From a request to a plan.
 
 A setting comes from the first of these that has it: a phase's own value, a flag, the --config file, the stored run
-that is resumed, and its default in config/settings.py, such as 400 for `max_steps`. What is still None then follows
-from the model and the data, in `resolve`. Two things are settled before: in a shipped recipe a flag also replaces the
+that is resumed, a new run's choice (plan/choices/), and its default in config/settings.py. What is still None then
+follows from the model, in `resolve`. Two things are settled before: in a shipped recipe a flag also replaces the
 phases' own values (config/request.py), and a branch's flags become a phase or a decay (plan/branch.py).
 """
 
@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 
-from pretrain.config.data import PAIRS
 from pretrain.config.duration import Duration
 from pretrain.config.phases import Values, overridden, phases_of, updated, without
 from pretrain.config.request import Request
@@ -24,6 +23,7 @@ from pretrain.config.resume_rules import OnResume
 from pretrain.config.settings import RAMP, SCHEDULE, Settings, settings_with
 from pretrain.data import TrainingData
 from pretrain.data.read.folders import is_corpus
+from pretrain.data.sampling.hdf5_shards import ShardSamples
 from pretrain.data.tokenize.extend import Pieces, extend_tokenizer
 from pretrain.data.tokenize.loading import holds_our_tokenizer
 from pretrain.data.tokenize.parity import check_with_model
@@ -31,12 +31,13 @@ from pretrain.errors import UserError
 from pretrain.model import ModelConfig
 from pretrain.model.io import pretrained
 from pretrain.objectives import objective_named
-from pretrain.optim.schedules import rate_for_width
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
 from pretrain.plan import model_config, resume_checks
 from pretrain.plan.batch_ramp import BatchRamp
 from pretrain.plan.checks import check_phases, refuse_idle_flags
+from pretrain.plan.choices import amount, learning, task, vocabulary
+from pretrain.plan.choices.open_settings import OpenSettings
 from pretrain.plan.model_config import Origin
 from pretrain.plan.phase_data import Blend, load_phases
 from pretrain.plan.plan import CorpusSize, History, Identity, Plan
@@ -56,6 +57,7 @@ class RunInputs:
 
     device: torch.device
     config: ModelConfig
+    own_dropout: dict[str, float]  # what a saved model has in place of the run's rates
     origin: Origin | None
     new_words: Pieces  # of --extend-vocab
     teacher: SavedTeacher | None
@@ -63,6 +65,7 @@ class RunInputs:
     blends: Sequence[Blend]  # what each phase draws from
     minimal_pairs: MinimalPairs | None
     data_seconds: float
+    reasons: dict[str, str]  # for what a new run has chosen
 
 
 @dataclass(frozen=True)
@@ -108,12 +111,17 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
     else:
         config = model_config.new_config(first, origin, group)
     model_config.require_room_to_train(config, first.zero, device, group)
-    if not stored and "objective" not in given:
-        usual = (origin and origin.objective) or values["objective"]
-        values |= {"objective": usual if config.takes_pairs else usual.removesuffix(PAIRS)}
+    chosen = OpenSettings.of(values, request)
+    if not stored:
+        if "objective" not in given:
+            task.choose_objective(chosen, config, origin)
+        _choose_before_reading(chosen, config, origin, device, group)
     if origin and "cased" not in given and _trains_anew_for_cased(first, origin, group):
-        values |= {"cased": True}
-    phases = phases_of(values)
+        chosen.values |= {"cased": True}
+    phases = phases_of(chosen.values)
+    if phases[0].new_tokenizer != first.new_tokenizer:
+        config = model_config.new_config(phases[0], origin, group)
+    first = phases[0]
     check_phases(phases, config)
     if not stored or stored.is_parent:
         refuse_idle_flags(request, phases, config)
@@ -129,12 +137,15 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
 
     if not stored:
         group.on_root(lambda: check_with_model(data.tokenizer, config.model_type))
-        values = _filled(
-            values,
-            learning_rate=usual_learning_rate(values, config.hidden_size),
+        _choose_for_the_text(chosen, config, origin, blends, device, group)
+        chosen.values = _filled(
+            chosen.values,
+            learning_rate=learning.usual_learning_rate(chosen.values, config.hidden_size),
             teacher_hidden_weight=teacher and (0.0 if teacher.predicts_words else 10.0),
             generator_width=_generator_width(config.hidden_size) if first.objective == "rtd" else None,
         )
+    values, own_dropout = chosen.values, model_config.own_dropout(config, stored, group)
+    config = config.with_dropout(values["dropout"])
     identity = Identity(
         model=config.model_dump(),
         tokenizer=data.tokenizer.fingerprint,
@@ -153,7 +164,19 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
         decided = {"order_seed": order_seed, "recipe": recipe, "branch": None, "rollback": None}
         decided["lineage"] = group.on_root(lambda: lineage_from(origin.saved)) if origin else ()
     data = replace(data, seed=decided["order_seed"])
-    inputs = RunInputs(device, config, origin, new_words, teacher, data, blends, minimal_pairs, data_seconds)
+    inputs = RunInputs(
+        device,
+        config,
+        own_dropout,
+        origin,
+        new_words,
+        teacher,
+        data,
+        blends,
+        minimal_pairs,
+        data_seconds,
+        chosen.reasons,
+    )
     return Resolved(values, inputs, identity, decided, stored.plan if stored else None)
 
 
@@ -172,16 +195,36 @@ def _filled(values: Values, **defaults: Any) -> Values:
     return values | {name: default for name, default in defaults.items() if values[name] is None}
 
 
-# The learning rate
+# The choices of a new run
 
 
-def usual_learning_rate(values: Values, width: int) -> float:
-    """The peak rate of a run that states none. It is `at_128` x (128 / width) ** `power`, and no more than `at_128`."""
-    is_muon = values["optimizer"] == "muon"
-    at_128, power = (3e-3, 1.0) if is_muon else (2e-3, 1.285)
-    # A trained model gets a quarter, unless it has much to learn anew. A new tokenizer was measured only with Muon.
-    is_trained = values["init_from"] and not (values["resize"] or (values["new_tokenizer"] and is_muon))
-    return rate_for_width(at_128 / (4 if is_trained else 1), width, power)
+def _choose_before_reading(
+    settings: OpenSettings, config: ModelConfig, origin: Origin | None, device: torch.device, group: Group
+) -> None:
+    """Collective."""
+    task.choose_masks(settings)
+    if origin:
+        budget = amount.tokens_in_budget(settings.values["budget_minutes"], config, device, group)
+        vocabulary.choose_vocabulary(settings, config, origin, budget, group)
+
+
+def _choose_for_the_text(
+    settings: OpenSettings,
+    config: ModelConfig,
+    origin: Origin | None,
+    blends: Sequence[Blend],
+    device: torch.device,
+    group: Group,
+) -> None:
+    """Collective."""
+    budget = amount.tokens_in_budget(settings.values["budget_minutes"], config, device, group)
+    steps = amount.choose_amount(settings, config, blends, budget)
+    learning.choose_start(settings)
+    learning.choose_optimizer(settings, config, origin)
+    learning.choose_rate(settings, config.hidden_size, steps)
+    learning.choose_softmax(settings, config, device)
+    if all(isinstance(source, ShardSamples) for blend in blends for source in blend.sources):
+        settings.reasons.pop("masks", None)  # shards bring their own
 
 
 # The tokenizer

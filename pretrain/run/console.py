@@ -35,6 +35,7 @@ def outline(job: Job) -> list[str]:
         f"Data     {data.tokens:,} tokens in {data.documents:,} documents, {plan.first.data.objective}",
         *(_describe_phase(job, each) for each in job.plan.phases),
         f"Compute  {job.group.size} x {hardware}{backend}, {plan.compute.precision}, {compute}",
+        *(f"{'' if number else 'Chosen':9}{line}" for number, line in enumerate(job.inputs.reasons.values())),
     )
     return [line.replace("(1 threads)", "(1 thread)") for line in lines]
 

@@ -9,7 +9,7 @@ from pretrain.config.settings import ROTARY, JobSettings
 from pretrain.data import Batch, TrainingData
 from pretrain.data.sampling.masking import Drawn
 from pretrain.data.sampling.order import micro_batches_of
-from pretrain.model import Encoder
+from pretrain.model import Encoder, ModelConfig
 from pretrain.objectives import Objective
 from pretrain.objectives.objective import Weighted
 from pretrain.parallel import Group
@@ -72,6 +72,10 @@ class Job:
     @property
     def model(self) -> Encoder:
         return self.objective.model
+
+    @property
+    def saved_config(self) -> ModelConfig:
+        return self.model.config.model_copy(update=self.inputs.own_dropout)
 
     @property
     def micro_batches(self) -> int:

@@ -8,6 +8,7 @@ from pretrain.objectives.objective import Setup
 from pretrain.objectives.sampled_softmax import Candidates, SampledMaskedLM
 from pretrain.objectives.teacher import Distillation
 from pretrain.parallel import Group
+from pretrain.plan.choices.learning import why_no_sample
 from pretrain.plan.plan import Plan
 from pretrain.plan.resolve import RunInputs
 from pretrain.run.head_fit import fit_new_modules
@@ -22,7 +23,7 @@ def build_objective(
     kind, data = objective_named(plan.first.data.objective), inputs.data
     arguments = model, ops, plan.compute.wide_precision, plan.first.data.sentence_pairs
     objective: Objective
-    if _samples_its_softmax(plan, kind, model):
+    if _samples_its_softmax(plan, inputs):
         candidates = Candidates(data.token_counts, model.config.vocab_size, plan.compute.sampled_softmax)
         objective = SampledMaskedLM(*arguments, candidates)
     elif inputs.teacher:
@@ -36,17 +37,10 @@ def build_objective(
     return objective
 
 
-def _samples_its_softmax(plan: Plan, kind: type[Objective], model: Encoder) -> bool:
+def _samples_its_softmax(plan: Plan, inputs: RunInputs) -> bool:
     """Recipes ask for a sampled softmax, so a run that cannot use one goes on without."""
     if not plan.compute.sampled_softmax:
         return False
-    obstacles = {
-        "on a GPU, whose CUDA graphs need fixed shapes": model.decoder[0].is_cuda,
-        "with a --teacher": plan.objective.teacher,
-        f"with --objective {plan.first.data.objective}": not issubclass(SampledMaskedLM, kind),
-        f"with --engine {plan.compute.engine}": plan.compute.engine != "torch",
-        "on a model that trains through its stock module": not model.config.on_fast_path,
-    }
-    if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+    if reason := why_no_sample(plan.first.values, inputs.config, inputs.device):
         log.info("The softmax is over all words: --sampled-softmax has no effect %s", reason)
     return not reason

@@ -128,7 +128,7 @@ def _close_folder(folder: RunFolder, job: Job, evaluator: Evaluator, health: Hea
     write_config(folder.config, job.plan.settings)
     try:
         with new_folder(folder.model) as temporary:
-            save_stock(job.model, temporary)
+            save_stock(job.model, temporary, job.saved_config)
             save_tokenizer(job.data.tokenizer, job.model.config, temporary)
     except SafetensorError as error:
         raise UserError(f"cannot write {folder.model}: {error}; run the command again when there is room") from error

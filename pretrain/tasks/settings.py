@@ -16,7 +16,7 @@ class LabelledDataSettings(ReadingSettings):
     """The examples to learn from: a TSV, CSV, JSON Lines, Parquet, CoNLL or SQuAD file, or a BEIR folder."""
     dev: Path | None = None
     """Examples that choose the learning rate, and which seed's model is saved."""
-    test: Path
+    test: Path | None = None
     """The examples to score, with the same columns. Of a BEIR folder, each flag reads the qrels of its name."""
     task: Literal["classes", "score", "labels", "tags", "search"] | None = None
     """A class, a score or several labels for each text, a tag for each word, or a passage for each query.
@@ -63,7 +63,8 @@ class TaskSettings(LabelledDataSettings):
     warmup_proportion: float = Field(default=0.1, ge=0, le=1)
     """The share of the steps over which the rate rises from 0. It then falls in a straight line."""
     weight_decay: float = as_in_training("weight_decay")
-    dropout: Annotated[float, Field(ge=0, lt=1)] | None = as_in_training("dropout")
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Default: the model's own."""
     precision: Literal["fp16", "bf16", "fp32"] | None = None
     """Of the matrix products; a CPU scores in fp32. Default: fp16 on GPUs, fp32 on CPUs."""
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -93,10 +94,14 @@ class TaskSettings(LabelledDataSettings):
         own = TaskSettings.model_fields.keys() - LabelledDataSettings.model_fields.keys()
         return [flag(name) for name in sorted(self.model_fields_set & own - in_scoring)]
 
+    def _check_files(self) -> None:
+        for name in ("test", "train") if self.epochs else ("test",):
+            if getattr(self, name) is None:
+                raise ValueError(f"{flag(name)} is required")
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.epochs and self.train is None:
-            raise ValueError("--train is required")
+        self._check_files()
         if self.learning_rate and self.learning_rates:
             raise ValueError("give --learning-rate or --learning-rates, not both")
         return self

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from pretrain.config.phases import phases_of, updated
-from pretrain.config.yaml_files import read_config, recipes
+from pretrain.config.recipe_names import recipes
+from pretrain.config.yaml_files import read_config
 from pretrain.errors import UserError
 from pretrain.model import named_config
 from pretrain.plan.resolve import defaults

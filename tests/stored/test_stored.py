@@ -17,11 +17,12 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pretrain.cli.flags import choices_of
-from pretrain.config import yaml_files
+from pretrain.config import recipe_names
 from pretrain.config.resume_rules import OnResume
 from pretrain.config.settings import Settings, settings_with
 from pretrain.errors import UserError
 from pretrain.plan import phase_data, resolve
+from pretrain.plan.choices import amount, learning
 from pretrain.plan.plan import Plan
 from pretrain.store import checkpoints
 from pretrain.store.run_folder import RunFolder
@@ -188,7 +189,9 @@ def other_defaults(monkeypatch):
     before = resolve.defaults()
     for name, field in Settings.model_fields.items():
         monkeypatch.setattr(field, "default", named.get(name) or _other(field.default, field))
-    monkeypatch.setattr(resolve, "usual_learning_rate", lambda *_: 0.5)
+    monkeypatch.setattr(learning, "usual_learning_rate", lambda *_: 0.5)
+    monkeypatch.setattr(amount, "_DROPOUT", 0.4)
+    monkeypatch.setattr(learning, "_WITH_MUON", {"beta1": 0.5})
     monkeypatch.setattr(resolve, "_generator_width", lambda _: 128)
     monkeypatch.setattr(resolve, "_order_seed", lambda settings, origin: 7 if origin else settings.seed)
     assert all(resolve.defaults()[name] != before[name] for name in ("beta1", "optimizer", "bias_correction"))
@@ -206,7 +209,7 @@ def test_a_run_goes_on_whatever_the_defaults_and_its_recipe_become(small, tmp_pa
     cli(*flags, broken := tmp_path / "broken", "--stop-at-step", 2)
     request.getfixturevalue("other_defaults")
     (tmp_path / "fast-2.yaml").write_text("optimizer: lamb")
-    monkeypatch.setattr(yaml_files, "_RECIPES", tmp_path)
+    monkeypatch.setattr(recipe_names, "RECIPES", tmp_path)
     cli(*flags, broken, "--stop-at-step", 4)
     cli("--output-dir", broken)
     cli("--config", broken / "config.yaml", "--output-dir", tmp_path / "repeated")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pretrain.config import yaml_files
+from pretrain.config import recipe_names
 from pretrain.config.phases import phases_of, updated
 from pretrain.plan.resolve import defaults
 from pretrain.store.migrations import recipes
@@ -12,9 +12,9 @@ from tests.stored.test_stored import Stored, assert_losses
 
 def test_a_requeued_job_keeps_the_recipe_that_it_began_with(tmp_path, monkeypatch):
     stored = Stored("v2-fast-2", tmp_path / "moved", monkeypatch, cached=False)
-    text = (yaml_files._RECIPES / "fast-2.yaml").read_text()
+    text = (recipe_names.RECIPES / "fast-2.yaml").read_text()
     (tmp_path / "fast-2.yaml").write_text(text.replace("optimizer: muon", "optimizer: lamb\nfinal_lr_ratio: 0.5"))
-    monkeypatch.setattr(yaml_files, "_RECIPES", tmp_path)
+    monkeypatch.setattr(recipe_names, "RECIPES", tmp_path)
     monkeypatch.setitem(recipes._THEN, "fast-2", [{"optimizer": "muon", "final_lr_ratio": None}])
     cli(*stored.command, "--stop-at-step", stored.step + 1)
     cli(*stored.command)

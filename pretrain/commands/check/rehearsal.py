@@ -78,7 +78,7 @@ def _rehearse(
 ) -> int:
     group, settings, place = job.group, job.limits, scratch.path.parent
     started = time.perf_counter()
-    writer = CheckpointWriter(job.trainer, job.model, job.data.tokenizer, scratch)  # its copies count as memory
+    writer = CheckpointWriter(job, scratch)  # its copies count as memory
     start_seconds += time.perf_counter() - started
     evaluation, paces = time_evaluation(job), []
     for phase in job.plan.phases:

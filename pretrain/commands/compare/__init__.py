@@ -1,14 +1,17 @@
 """The `compare` command: several models on one task, with intervals over seeds and test examples."""
 
+import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, overload
 
 from pydantic import Field, model_validator
 
 from pretrain.cli.call import Model, Result, Row, call, from_keywords
 from pretrain.cli.flags import Usage, parse
 from pretrain.cli.process import show_json
+from pretrain.config.settings import flag
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.tasks.settings import TaskSettings
@@ -16,7 +19,11 @@ from pretrain.tasks.settings import TaskSettings
 USAGE = Usage(
     "compare",
     positional="models",
-    common="train dev test task text_column label_column metric epochs learning_rate seeds output_dir",
+    common="train dev test glue task text_column label_column metric epochs learning_rate seeds output_dir",
+)
+_OF_ONE_TASK = (
+    *("train", "dev", "test", "task", "metric", "predictions"),
+    *("text_column", "label_column", "verdict_column", "no_header", "tag_names"),
 )
 
 
@@ -25,6 +32,8 @@ class CompareSettings(TaskSettings):
 
     models: tuple[str, ...] = Field(max_length=100)
     """Runs' folders, checkpoints, transformers folders or hub names. The first is the baseline."""
+    glue: Path | None = None
+    """In place of --train and --test, a folder with a folder for each GLUE task to run. One model is then enough."""
     seeds: int = Field(default=3, ge=1, le=1000)
     """Fine-tune each model this many times, with the seeds from --seed on."""
     output_dir: Path | None = None
@@ -39,9 +48,19 @@ class CompareSettings(TaskSettings):
         """Every seed counts, so none is chosen."""
         return self.tunes
 
+    def _check_files(self) -> None:
+        if not self.glue:
+            super()._check_files()
+        elif given := [name for name in _OF_ONE_TASK if getattr(self, name)]:
+            raise ValueError(f"{flag(given[0])} is for one task, and --glue sets up each of its own")
+        elif not self.epochs:
+            raise ValueError("--glue needs --epochs above 0: its tasks have new heads, which must be trained")
+
     @model_validator(mode="after")
     def _has_a_rival(self) -> Self:
-        if len(self.models) < 2:
+        if not self.models:
+            raise ValueError("compare needs a model")
+        if len(self.models) < 2 and not self.glue:
             raise ValueError("compare needs at least two models; for one, use finetune --seeds N")
         return self
 
@@ -86,7 +105,24 @@ class CompareResult(Result):
     plot: Path
 
 
-def compare(*models: Model | Sequence[Model], **settings: Any) -> CompareResult:
+class GlueModel(Result):
+    model: str
+    scores: dict[str, dict[str, float]]
+    """Each task's own metrics, as means over the seeds."""
+    average: float
+
+
+class GlueResult(Result):
+    version: int
+    models: list[GlueModel]
+    tasks: dict[str, CompareResult]
+
+
+@overload
+def compare(*models: Model | Sequence[Model], glue: str | os.PathLike[str], **settings: Any) -> GlueResult: ...
+@overload
+def compare(*models: Model | Sequence[Model], **settings: Any) -> CompareResult: ...
+def compare(*models: Model | Sequence[Model], **settings: Any) -> CompareResult | GlueResult:
     """Fine-tune each model with several seeds, and judge it against the first. See `pretrain compare --help`.
 
     The models are given one by one, as one list, or as `models=[...]`.
@@ -95,7 +131,7 @@ def compare(*models: Model | Sequence[Model], **settings: Any) -> CompareResult:
         raise UserError("give the models by position or as models=, not both")
     given = from_keywords(CompareSettings, {"models": models[0] if len(models) == 1 else models} | settings)
     with call() as group:
-        return CompareResult(**_run(given, group))
+        return (GlueResult if given.glue else CompareResult)(**_run(given, group))
 
 
 def main(argv: list[str], group: Group) -> int:
@@ -104,6 +140,18 @@ def main(argv: list[str], group: Group) -> int:
 
 
 def _run(settings: CompareSettings, group: Group) -> dict[str, Any]:
-    from pretrain.commands.compare.comparison import compare_models
+    """Collective. Jobs can share the cache, but --output-dir is for one at a time."""
+    from pretrain.commands.compare.comparison import compare_on, find_models
+    from pretrain.commands.compare.glue import compare_on_glue
+    from pretrain.store.lock import locked
+    from pretrain.tasks.kinds.table import open_task
+    from pretrain.tasks.results import check_new
 
-    return compare_models(settings, group)
+    folder = settings.output_dir and settings.output_dir.expanduser()
+    with locked(folder, group) if folder else nullcontext():
+        if settings.glue:
+            return compare_on_glue(settings.glue, settings, group)
+        saved = find_models(settings, group)
+        if predictions := settings.predictions:
+            group.on_root(lambda: check_new(predictions, "--predictions", folder))
+        return compare_on(open_task(settings, group), saved, settings, group)

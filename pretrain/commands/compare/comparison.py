@@ -6,7 +6,6 @@ import logging
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,11 +25,9 @@ from pretrain.plan.corpus_overlap import share_of_texts
 from pretrain.store.digests import digest
 from pretrain.store.files import new_file, write_json
 from pretrain.store.locate import SavedModel, agree_on_source
-from pretrain.store.lock import locked
 from pretrain.tasks.fine_tuner import FineTuner
-from pretrain.tasks.kinds.table import open_task
 from pretrain.tasks.metrics import Metric
-from pretrain.tasks.results import check_new, rounded, write_rows
+from pretrain.tasks.results import rounded, write_rows
 from pretrain.tasks.splits import sizes
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import Task
@@ -51,20 +48,17 @@ class _Contender:
     predictions: list[NDArray[Any]]  # each seed's, of the test examples
 
 
-def compare_models(settings: CompareSettings, group: Group) -> dict[str, Any]:
-    """Collective. Jobs can share the cache, but --output-dir is for one at a time."""
-    with locked(settings.output_dir.expanduser(), group) if settings.output_dir else nullcontext():
-        return _compare(settings, group)
-
-
-def _compare(settings: CompareSettings, group: Group) -> dict[str, Any]:
+def find_models(settings: CompareSettings, group: Group) -> list[SavedModel]:
+    """Collective."""
     saved = [agree_on_source(name, settings.step, group) for name in settings.models]
     group.stall_timeout = settings.stall_timeout
+    return saved
+
+
+def compare_on(task: Task, saved: Sequence[SavedModel], settings: CompareSettings, group: Group) -> dict[str, Any]:
+    """Collective."""
     device = take_device(settings.device, group, share=settings.share_gpus)
     cache, folder = cache_folder(settings.cache_dir, group), settings.output_dir and settings.output_dir.expanduser()
-    if predictions := settings.predictions:
-        group.on_root(lambda: check_new(predictions, "--predictions", folder))
-    task = open_task(settings, group)
     metric, doubt = task.metric(settings.metric), _doubt(task, settings)
     # All are read, and tokenize the examples, first, so that a bad one does not wait for the others' fine-tunes.
     starts = [Start(each.location, settings, group, task.head.embeds_texts) for each in saved]
@@ -73,7 +67,7 @@ def _compare(settings: CompareSettings, group: Group) -> dict[str, Any]:
     sources = [each.describe() | _in_corpus(each, task, group) for each in saved]
     stores = [place / "finetunes" for place in (folder, cache) if place]
     group.on_root(lambda: _make(stores[0]))
-    if doubt:
+    if doubt and len(saved) > 1:
         log.warning("%s, so every verdict will be unclear", doubt)
 
     kept, contenders = Kept(stores), []
@@ -92,7 +86,7 @@ def _compare(settings: CompareSettings, group: Group) -> dict[str, Any]:
     if kept.reused:
         log.info("%s had been done before", counted(kept.reused, "fine-tune"))
     place = folder or cache / "comparisons" / digest(result)[:16]
-    record = Path(group.on_root(lambda: str(_free_name(result, place))))
+    record = Path(group.on_root(lambda: str(free_name(result, place, "comparison"))))
     plot = record.with_suffix(".png")
 
     def save_result() -> None:
@@ -104,8 +98,8 @@ def _compare(settings: CompareSettings, group: Group) -> dict[str, Any]:
         log.info("The plot is in %s", plot)
 
     def save_predictions() -> None:
-        if predictions:
-            write_rows(predictions, _answers(task, contenders, settings))
+        if settings.predictions:
+            write_rows(settings.predictions, _answers(task, contenders, settings))
 
     save_all(result, group, save_result, save_predictions)
     return result | {"plot": str(plot)}
@@ -184,12 +178,12 @@ def _make(store: Path) -> None:
         raise UserError(f"cannot write in {store}: {error.strerror}; choose another --output-dir") from None
 
 
-def _free_name(result: dict[str, Any], folder: Path) -> Path:
-    """A folder that holds another comparison gets comparison-2.json, and so on."""
+def free_name(result: dict[str, Any], folder: Path, stem: str) -> Path:
+    """A folder that holds another result as STEM.json gets STEM-2.json, and so on."""
     text = json.dumps(result, indent=2).encode().split()
     return next(
         record
-        for record in (folder / f"comparison{f'-{number}' * (number > 1)}.json" for number in itertools.count(1))
+        for record in (folder / f"{stem}{f'-{number}' * (number > 1)}.json" for number in itertools.count(1))
         if not (record.exists() or record.with_suffix(".png").exists())
         or (record.is_file() and record.read_bytes().split() == text)
     )

@@ -21,9 +21,12 @@ def table(result: dict[str, Any], names: Sequence[str]) -> str:
     if any("in_corpus" in model for model in result["models"]):
         shares = (f"{model['in_corpus']:.1%}" if "in_corpus" in model else "unknown" for model in result["models"])
         rows = [[*row, cell] for row, cell in zip(rows, ["test text in its corpus", *shares], strict=True)]
+    return "\n".join([*aligned(rows), f"The intervals are over {_basis(result)}."])
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, f"The intervals are over {_basis(result)}."])
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def draw(result: dict[str, Any], names: Sequence[str], path: Path) -> None:

@@ -32,7 +32,8 @@ class EvaluateSettings(ReadingSettings, OneModelSettings):
     document_break: Literal["blank-line", "line", "file"] = as_in_training("document_break")
     objective: Literal["mlm+nsp", "mlm"] = "mlm"
     """Score plain text, or sentence pairs of which half have a random second part."""
-    mask_rate: float = as_in_training("mask_rate")
+    mask_rate: float = Field(default=0.15, gt=0, lt=1)
+    """The share of tokens to predict."""
     whole_word_masking: bool = as_in_training("whole_word_masking")
     max_seq_length: Annotated[int, Field(ge=8, le=65_536)] | None = None
     """The most tokens in a sequence of --data. Default: 128, or less if the model or its run had less."""

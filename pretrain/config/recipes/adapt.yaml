@@ -1,17 +1,2 @@
-# Specialise the model of --init-from: a vocabulary made for your text, then the settings of `fast`. See docs/recipes.md.
-# The batch and the steps are yours to choose, and the learning rate follows the model's width.
-new_tokenizer: true
-cased: true # an uncased model lost nothing by it
-objective: mlm
-mask_rate: 0.3
-eval_mask_rate: 0.15
-sampled_softmax: 512
-dropout: 0
-optimizer: muon
-lr_schedule: linear
-warmup_proportion: 0.02
-weight_decay: 0.01
-beta1: 0.8
-beta2: 0.995
-epsilon: 1.0e-5
-max_grad_norm: 1
+# Specialise the model of --init-from. The run chooses how, as it does with no recipe: see docs/recipes.md.
+init_from: ???

@@ -1,4 +1,4 @@
-# The lowest held-out loss for a given number of steps that we have found for a stock BERT: see docs/recipes.md.
+# A new model from corpus statistics, with Muon and 30% masks: see docs/recipes.md.
 # The model, the batch and the steps are yours to choose, and the learning rate follows the model's width.
 weight_init: corpus
 objective: mlm

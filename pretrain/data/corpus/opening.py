@@ -45,7 +45,8 @@ def _open(folder: Path, settings: CorpusSettings, tokenizer: Tokenizer) -> Corpu
         if load_tokenizer(folder / "tokenizer").fingerprint != tokenizer.fingerprint:
             raise UserError(
                 f"{folder} was prepared with another tokenizer than this run's: "
-                "prepare it again with the --tokenizer of the model or of the other data"
+                "prepare it again with the --tokenizer of the model or of the other data. "
+                "To move a model to the folder's tokenizer, pass --new-tokenizer"
             )
     if settings.keep_whitespace and not manifest["keep_whitespace"]:
         raise UserError(f"{folder} was prepared without its whitespace: prepare it again with --keep-whitespace")

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from pretrain.config.data import CorpusSettings
 from pretrain.data.read.annotated import conll, fasttext, medline, pubtator
+from pretrain.data.read.delimited import Row
 from pretrain.data.read.find_files import BUILT_IN, File
 from pretrain.data.read.formats import format_of_text, format_of_tsv, named_format
+from pretrain.data.read.labelled import cola_rows, is_cola, labelled_rows
 from pretrain.data.read.pages import page
 from pretrain.data.read.records import fasta, wikiextractor
 from pretrain.data.read.streams import BLOCK, open_text, what_it_is
-from pretrain.data.read.tables import read_table
+from pretrain.data.read.tables import MissingColumn, read_table
 from pretrain.errors import UserError
 from pretrain.store.digests import digest
 
@@ -146,19 +148,37 @@ def _plain_text(path: Path, blocks: Iterable[str], settings: CorpusSettings) -> 
         yield rest, not block
 
 
-def _rows(path: Path, kind: str | None, settings: CorpusSettings) -> Iterator[Fragment]:
+def _text_rows(path: Path, kind: str | None, settings: CorpusSettings) -> Iterator[Row]:
+    """--text-column alone. A table that lacks the default one may hold labelled examples, under their usual names."""
+    is_open = settings.text_column == "text" and not settings.no_header
+    if is_open and is_cola(path, settings.encoding):
+        yield from ({"sentence": row["sentence"]} for row in cola_rows(path, settings.encoding))
+        return
     options = {name: getattr(settings, name) for name in ("no_header", "keep_whitespace")}
-    rows = read_table(path, [settings.text_column], settings.encoding, "--text-column", data_format=kind, **options)
-    for number, row in enumerate(rows, 1):
-        (value,) = row.values()
-        if isinstance(value, list) and all(isinstance(each, str | None) for each in value):
-            value = " ".join(filter(None, value))
-        elif value is None or value != value:  # pandas writes NaN for a missing text
-            value = ""
-        elif isinstance(value, int | float):
-            value = str(value)
-        elif not isinstance(value, str):
-            raise UserError(f"{path}, row {number}: column {settings.text_column!r} holds {value!r:.40}, not text")
+    try:
+        yield from read_table(
+            path, [settings.text_column], settings.encoding, "--text-column", data_format=kind, **options
+        )
+    except MissingColumn as error:
+        if not (is_open and (rows := labelled_rows(path, kind, error.head, settings))):
+            raise
+        yield from rows
+
+
+def _cell(path: Path, number: int, column: str, value: object) -> str:
+    if isinstance(value, list) and all(isinstance(each, str | None) for each in value):
+        return " ".join(filter(None, value))
+    if value is None or value != value:  # pandas writes NaN for a missing text
+        return ""
+    if not isinstance(value, str | int | float):
+        raise UserError(f"{path}, row {number}: column {column!r} holds {value!r:.40}, not text")
+    return str(value)
+
+
+def _rows(path: Path, kind: str | None, settings: CorpusSettings) -> Iterator[Fragment]:
+    """The two texts of a pair are one document."""
+    for number, row in enumerate(_text_rows(path, kind, settings), 1):
+        value = " ".join(filter(None, (_cell(path, number, *cell) for cell in row.items())))
         if not value.isascii():
             value = _SURROGATE.sub("\ufffd", value)  # half an emoji, which JSON can hold and UTF-8 cannot
         for start in range(0, len(value) or 1, BLOCK):

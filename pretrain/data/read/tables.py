@@ -20,6 +20,14 @@ _SPACE = re.compile(r"\s*")
 _OPENS_OBJECT = re.compile(r"\s*\{\s*(\n|$)")  # as JSON does when it is indented
 
 
+class MissingColumn(UserError):
+    """It is raised before any row is given."""
+
+    def __init__(self, message: str, head: Sequence[Row] = ()) -> None:
+        super().__init__(message)
+        self.head = head  # the table's first rows
+
+
 def read_table(
     path: Path,
     columns: Sequence[str] = (),
@@ -58,12 +66,13 @@ def read_table(
     present = dict.fromkeys(chain.from_iterable(head))
     if head and (absent := [name for name in columns if column_key(name) not in present]):
         if len(head) == 1 and (inner := _list_of_rows(head[0])):
-            raise UserError(
+            raise MissingColumn(
                 f"{path} is one object, with its rows in a list under {inner!r}: "
-                "save that list by itself, as a JSON array or as JSON Lines"
+                "save that list by itself, as a JSON array or as JSON Lines",
+                head,
             )
         listed = ", ".join(repr(name[:40]) for name in islice(present, 20))
-        raise UserError(f"{path} has no column {absent[0]!r}, only {listed}{advice}")
+        raise MissingColumn(f"{path} has no column {absent[0]!r}, only {listed}{advice}", head)
     for row in chain(head, rows):
         own = {name: row.get(name) for name in wanted}
         yield own if wanted and not with_others else row | own

@@ -57,13 +57,16 @@ def save_tokenizer(tokenizer: Tokenizer, config: ModelConfig, folder: Path, max_
     tokenizer.save(folder, max_length or config.max_length, model_input_names=input_names(config))
 
 
-def save_stock(model: Encoder | Classifier, folder: Path) -> None:
-    """An encoder or a cross-encoder that came from a sentence-transformers folder is saved as one."""
+def save_stock(model: Encoder | Classifier, folder: Path, config: ModelConfig | None = None) -> None:
+    """An encoder or a cross-encoder that came from a sentence-transformers folder is saved as one.
+
+    `config` takes the place of an encoder's.
+    """
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     if isinstance(model, Encoder) or sentence_transformers.is_cross_encoder(model.config.sentence_files):
         sentence_transformers.write_sentence_files(folder, model.config.sentence_files)
     if isinstance(model, Encoder):
-        _write_encoder(folder, model.config, weights)
+        _write_encoder(folder, config or model.config, weights)
         return
     write_folder(
         folder,

@@ -28,7 +28,7 @@ class Checkpointer:
         self._job, self._folder, self._evaluator, self._observers = job, folder, evaluator, observers
         self._state = CheckpointerState(**job.stored_states.get("checkpoints", {}))
         self._saved_step, self._saved_at = job.trainer.steps, time.monotonic()
-        self.writer = CheckpointWriter(job.trainer, job.model, job.data.tokenizer, folder)
+        self.writer = CheckpointWriter(job, folder)
 
     @property
     def is_overdue(self) -> bool:

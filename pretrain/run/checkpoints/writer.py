@@ -10,13 +10,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from pretrain.data import Tokenizer
 from pretrain.errors import UserError
-from pretrain.model import Encoder, ModelConfig
+from pretrain.model import ModelConfig
 from pretrain.model.io.huggingface import read_weights, save_tokenizer, write_stock
+from pretrain.run.job import Job
 from pretrain.store.checkpoints import Checkpoint, path_of, steps_in, write_checkpoint
 from pretrain.store.run_folder import RunFolder
-from pretrain.trainer import Trainer
 
 _MOMENTS = "optimizer.safetensors"  # beside the files of a `transformers` folder
 
@@ -32,8 +31,8 @@ def read_trainer_state(checkpoint: Checkpoint, config: ModelConfig) -> dict[str,
 
 
 class CheckpointWriter:
-    def __init__(self, trainer: Trainer, model: Encoder, tokenizer: Tokenizer, folder: RunFolder) -> None:
-        self._trainer, self._model, self._tokenizer, self._folder = trainer, model, tokenizer, folder
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self._job, self._trainer, self._folder = job, (trainer := job.trainer), folder
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         # Rank 0's copies of the weights and the moments, touched now so that no save waits for page faults.
@@ -69,11 +68,11 @@ class CheckpointWriter:
             for name, tensor in buffers.by_name(copy).items()
         }
         path = path_of(self._folder, trainer.steps)
-        config = self._model.config  # the next phase may replace it
+        config = self._job.saved_config  # the next phase may replace it
 
         def write_files(folder: Path) -> None:
             write_stock(folder, config, weights)
-            save_tokenizer(self._tokenizer, config, folder)
+            save_tokenizer(self._job.data.tokenizer, config, folder)
             save_file(moments, folder / _MOMENTS)
 
         def write() -> None:

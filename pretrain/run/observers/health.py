@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from pretrain.plan.resolve import usual_learning_rate
+from pretrain.plan.choices.learning import usual_learning_rate
 from pretrain.run.evaluator import Evaluator
 from pretrain.run.health import Facts, Finding, Monitor
 from pretrain.run.health.text import overlap_of, phase_facts

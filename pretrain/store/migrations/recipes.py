@@ -8,7 +8,25 @@ UNRECORDED = ""  # stands for the name of such a run's recipe
 
 # What each had then where it differs now: at its top level, and then in each phase. None is a value that it lacked.
 _NVIDIA = [{"optimizer": "lamb", "lr_schedule": "polynomial"}]
+_ADAPT = {
+    "new_tokenizer": True,
+    "cased": True,
+    "objective": "mlm",
+    "mask_rate": 0.3,
+    "eval_mask_rate": 0.15,
+    "sampled_softmax": 512,
+    "dropout": 0.0,
+    "optimizer": "muon",
+    "lr_schedule": "linear",
+    "warmup_proportion": 0.02,
+    "weight_decay": 0.01,
+    "beta1": 0.8,
+    "beta2": 0.995,
+    "epsilon": 1e-5,
+    "max_grad_norm": 1.0,
+}
 _THEN: dict[str, list[Any]] = {
+    "adapt": [_ADAPT],
     "bert-phase1": [{"final_lr_ratio": None}],
     "mosaic-base": [{"final_lr_ratio": None, "eval_mask_rate": None}],
     "nvidia-large-phase1": _NVIDIA,

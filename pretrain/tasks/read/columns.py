@@ -2,37 +2,22 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from pretrain.data import column_key, read_table
-from pretrain.data.read.streams import format_suffix, open_text
+from pretrain.data.read.labelled import COLA, TEXTS, cola_rows, is_cola
+from pretrain.data.read.streams import format_suffix
 from pretrain.errors import UserError
 from pretrain.tasks.settings import TaskSettings
 
 Row = dict[str, Any]
 
-# The names in GLUE's own files and on the hub. The first that a table has is taken.
-TEXTS = (
-    ("sentence1", "sentence2"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-    ("question", "sentence"),
-    ("#1 string", "#2 string"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-    ("sentence_a", "sentence_b"),
-    ("text", "text_pair"),
-    ("sentence",),
-    ("text",),
-)
 LABELS = ("gold_label", "label", "labels", "is_duplicate", "quality", "score", "class", "target")
 _SECOND_TEXTS = ("hypothesis", "question", "query", "claim", "aspect", "context", "passage", "text2", "sentence2")
 _PEOPLE = re.compile("annotator|rater|worker|user|author|reviewer")
 IDS = ("", "id", "idx", "index", "unnamed: 0")
-_COLA = ("source", "label", "mark", "sentence")  # its files have no header
-_COLA_ROW = re.compile(r"[a-z][\w-]*\t[01]\t[*?]*\t[^\t]+")
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SPANS = re.compile(r"""\[\s*([\[(]\s*\d+\s*,\s*\d+\s*,\s*['"]|\{.*['"](start|start_?offset)['"]:)""", re.IGNORECASE)
 
@@ -44,13 +29,9 @@ def holds_lists(path: Path) -> bool:
 
 def rows(path: Path, columns: Sequence[str], settings: TaskSettings) -> Iterator[Row]:
     """With all their columns, among which must be `columns`."""
-    if format_suffix(path) == ".tsv" and set(columns) <= set(_COLA) and not settings.no_header:
-        with open_text(path, settings.encoding) as file:
-            lines = (line.rstrip("\n") for line in file if line.strip())
-            if _COLA_ROW.fullmatch(first := next(lines, "")):
-                for line in chain([first], lines):
-                    yield dict(zip_longest(_COLA, line.split("\t", 3)))
-                return
+    if set(columns) <= set(COLA) and not settings.no_header and is_cola(path, settings.encoding):
+        yield from cola_rows(path, settings.encoding)
+        return
     if settings.no_header and holds_lists(path):
         raise UserError(f"--no-header is for CSV, TSV and CoNLL files, and {path} names its columns")
     flags = "--text-column or --label-column"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.data import column_key
+from pretrain.data.read.labelled import TEXTS
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.examples import Examples, Splits
@@ -88,7 +89,7 @@ def _columns(path: Path, settings: TaskSettings) -> tuple[tuple[str, ...], tuple
         texts, label = columns.text_and_label(path, settings.model_copy(update={"label_column": label}))
         return texts, (label,)
     rest = tuple(name for name in free if name not in marks)
-    texts = given or next((names for names in columns.TEXTS if set(names) <= set(rest)), rest if len(rest) == 1 else ())
+    texts = given or next((names for names in TEXTS if set(names) <= set(rest)), rest if len(rest) == 1 else ())
     if not texts:
         raise columns.unclear(path, present, "say which one or two hold the text, with --text-column")
     for name in (name for name in rest if name not in texts):

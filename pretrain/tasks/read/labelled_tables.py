@@ -7,8 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from pretrain.data.read.labelled import TEXTS
 from pretrain.errors import UserError
-from pretrain.tasks.read.columns import TEXTS, cell, quoted, text_and_label
+from pretrain.tasks.read.columns import cell, quoted, text_and_label
 from pretrain.tasks.read.examples import Examples, Splits
 from pretrain.tasks.read.label_names import Key, joined_cell, keys_in, label_key, label_text, learned_labels, twins
 from pretrain.tasks.read.scores import are_scores, decimal, read_scores

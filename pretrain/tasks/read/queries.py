@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.data import column_key
+from pretrain.data.read.labelled import holds_squad
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.beir import Collections, Judged, is_beir, titled_text
@@ -55,7 +56,7 @@ def has_queries(path: Path, settings: TaskSettings) -> bool:
     head = columns.first_rows(path, settings)
     names = set(columns.names_in(head))
     is_pairs = names & set(_QUERIES) and names & set(_PASSAGES) and not names & {*columns.LABELS, "text"}
-    return bool(is_pairs) or _is_squad(head)
+    return bool(is_pairs) or holds_squad(head)
 
 
 def read_queries(settings: TaskSettings) -> tuple[Splits, str]:
@@ -64,7 +65,7 @@ def read_queries(settings: TaskSettings) -> tuple[Splits, str]:
     for name, path in settings.files.items():
         if path.is_dir() or is_beir(path, settings):
             splits[name], layout = _examples(*collections.read(path, name)), "a BEIR collection"
-        elif _is_squad(head := columns.first_rows(path, settings)):
+        elif holds_squad(head := columns.first_rows(path, settings)):
             splits[name], layout = _numbered(path, _from_squad(path, settings)), "question -> context"
         else:
             names = _columns(path, head, settings)
@@ -74,7 +75,7 @@ def read_queries(settings: TaskSettings) -> tuple[Splits, str]:
 
 
 def is_squad(path: Path, settings: TaskSettings) -> bool:
-    return not path.is_dir() and _is_squad(columns.first_rows(path, settings))
+    return not path.is_dir() and holds_squad(columns.first_rows(path, settings))
 
 
 def _columns(path: Path, head: Sequence[columns.Row], settings: TaskSettings) -> _Columns:
@@ -165,11 +166,6 @@ def _grade(path: Path, place: int, column: str, value: Any) -> float:
             f"{path}, row {place}: {column} holds {text[:40]!r}, but a passage's relevance is 0 or a number above it"
         )
     return grade
-
-
-def _is_squad(head: Sequence[columns.Row]) -> bool:
-    articles = head[0].get("data", head)
-    return isinstance(articles, list) and any(isinstance(each, dict) and "paragraphs" in each for each in articles[:1])
 
 
 def _from_squad(path: Path, settings: TaskSettings) -> Iterator[Judgement]:

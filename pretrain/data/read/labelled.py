@@ -1,0 +1,76 @@
+"""The text of tables of labelled examples, so that a task's own --train file can be --data too."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, product, zip_longest
+from pathlib import Path
+
+from pretrain.config.data import CorpusSettings
+from pretrain.data.read.delimited import Row
+from pretrain.data.read.streams import format_suffix, open_text
+from pretrain.data.read.tables import read_table
+from pretrain.errors import UserError
+
+# The names in GLUE's own files and on the hub. The first that a table has is taken.
+TEXTS = (
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("#1 string", "#2 string"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("sentence_a", "sentence_b"),
+    ("text", "text_pair"),
+    ("sentence",),
+    ("text",),
+)
+COLA = ("source", "label", "mark", "sentence")  # its files have no header
+_COLA_ROW = re.compile(r"[a-z][\w-]*\t[01]\t[*?]*\t[^\t]+")
+_OF_SEARCH = tuple(product(("query", "question", "anchor"), ("passage", "positive", "context", "document")))
+_WORD_LISTS = ("tokens", "words")
+
+
+def is_cola(path: Path, encoding: str) -> bool:
+    return format_suffix(path) == ".tsv" and any(
+        _COLA_ROW.fullmatch(line) for line in islice(_lines(path, encoding), 1)
+    )
+
+
+def cola_rows(path: Path, encoding: str) -> Iterator[Row]:
+    return (dict(zip_longest(COLA, line.split("\t", 3))) for line in _lines(path, encoding))
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        yield from (line.rstrip("\n") for line in file if line.strip())
+
+
+def holds_squad(head: Sequence[Row]) -> bool:
+    """Whether a table's first rows are SQuAD's whole object, or the start of its list of articles."""
+    articles = head[0].get("data", head)
+    return isinstance(articles, list) and any(isinstance(each, dict) and "paragraphs" in each for each in articles[:1])
+
+
+def labelled_rows(path: Path, kind: str | None, head: Sequence[Row], settings: CorpusSettings) -> Iterator[Row] | None:
+    """Rows that hold only each example's texts, or None if the table's first rows, `head`, show no usual layout."""
+
+    def read(*columns: str) -> Iterator[Row]:
+        return read_table(path, columns, settings.encoding, data_format=kind, keep_whitespace=settings.keep_whitespace)
+
+    if holds_squad(head):
+        return _paragraphs(path, read())
+    present = set(chain.from_iterable(head))
+    lists = [(name,) for name in _WORD_LISTS if any(isinstance(row.get(name), list) for row in head)]
+    columns = next((names for names in (*TEXTS, *_OF_SEARCH, *lists) if present.issuperset(names)), None)
+    return read(*columns) if columns else None
+
+
+def _paragraphs(path: Path, rows: Iterator[Row]) -> Iterator[Row]:
+    try:
+        for article in (article for row in rows for article in row.get("data", [row])):
+            yield from ({"context": paragraph["context"]} for paragraph in article["paragraphs"])
+    except (KeyError, TypeError):
+        raise UserError(
+            f"{path} begins as SQuAD's files do, but not every article has paragraphs with a context"
+        ) from None

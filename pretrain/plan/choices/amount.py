@@ -1,0 +1,97 @@
+"""How much a run trains: its length and its batch, and the dropout that the repetition of its text needs."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from pretrain.config.phases import phases_of
+from pretrain.config.settings import LENGTHS, RAMP, Settings
+from pretrain.model import ModelConfig
+from pretrain.model.size import parameters
+from pretrain.parallel import Group
+from pretrain.plan.choices.open_settings import OpenSettings
+from pretrain.plan.phase_data import Blend
+
+_EPOCHS_IF_NEW, _EPOCHS_IF_TRAINED = 10, 4
+_TOKENS_A_PARAMETER = 200  # ten times what suits a decoder, which is the least that OptiBERT found for encoders
+_FEWEST_STEPS, _SMALLEST_BATCH = 40, 4
+_LARGEST_BATCH = 1 << 22  # tokens, about ModernBERT's
+_FREE_REPEATS = 4  # so many cost a model next to nothing (Muennighoff et al. 2023)
+_DROPOUT = 0.1
+# Only the order of magnitude matters: these turn a time budget into tokens before any step has been timed.
+_FLOPS_OF_A_THREAD, _FLOPS_OF_A_GPU, _MOST_TOKENS_OF_A_GPU = 5e10, 1.5e14, 1e6  # in a second
+
+
+def tokens_in_budget(minutes: float | None, config: ModelConfig, device: torch.device, group: Group) -> float | None:
+    """Collective. A rough guess of what --budget-minutes allows."""
+    if not minutes:
+        return None
+    cost = 6 * parameters(config)
+    of_a_gpu, of_a_thread = min(_FLOPS_OF_A_GPU / cost, _MOST_TOKENS_OF_A_GPU), _FLOPS_OF_A_THREAD / cost
+    return 60 * minutes * group.sum([of_a_gpu if device.type == "cuda" else of_a_thread * group.threads])[0]
+
+
+def planned_tokens(phases: Sequence[Settings], whole: Settings, epoch_tokens: Sequence[float]) -> float:
+    """Of a run with a length, and no time budget. `epoch_tokens` has the size of each phase's text."""
+
+    def tokens(settings: Settings, text: float) -> float:
+        value, unit = settings.length or (0, "tokens")
+        return value * {"steps": settings.global_batch_size * settings.max_seq_length, "epochs": text}.get(unit, 1)
+
+    return tokens(whole, epoch_tokens[0]) or sum(map(tokens, phases, epoch_tokens))
+
+
+def choose_amount(settings: OpenSettings, config: ModelConfig, blends: Sequence[Blend], budget: float | None) -> float:
+    """`budget` is the result of `tokens_in_budget`. Returns about how many steps the run has."""
+    sizes = [
+        blend.samples_per_epoch * phase.max_seq_length
+        for blend, phase in zip(blends, phases_of(settings.values), strict=True)
+    ]
+    if not any(settings.values[name] for name in (*LENGTHS, "phases")):
+        _choose_length(settings, parameters(config), sizes[0])
+    whole, phases = Settings.model_validate(settings.values), phases_of(settings.values)
+    tokens = budget or planned_tokens(phases, whole, sizes)
+    # With a length in steps, another batch would change how much is trained.
+    if settings.are_open("global_batch_size", *RAMP) and not any(each.max_steps for each in (whole, *phases)):
+        _choose_batch(settings, tokens, max(each.max_seq_length for each in phases))
+    if settings.are_open("dropout"):
+        largest = max(range(len(blends)), key=sizes.__getitem__)
+        _choose_dropout(settings, config, tokens / sizes[largest] * _unevenness(blends[largest]))
+    first = phases_of(settings.values)[0]
+    return tokens / (first.global_batch_size * first.max_seq_length)
+
+
+def _choose_length(settings: OpenSettings, weights: int, text: int) -> None:
+    epochs = _EPOCHS_IF_TRAINED if settings.values["init_from"] else _EPOCHS_IF_NEW
+    instead = "Set another length with --epochs, --max-tokens, --max-steps or --budget-minutes"
+    if (most := _TOKENS_A_PARAMETER * weights) < epochs * text:
+        why = f"no length was given, and that is {_TOKENS_A_PARAMETER} for each parameter. {instead}"
+        settings.choose("length", f"{most / 1e6:,.0f}M tokens", why, max_tokens=most)
+    else:
+        why = f"no length was given, and further ones gain less and less. {instead}"
+        settings.choose("length", f"{epochs} epochs", why, epochs=epochs)
+
+
+def _choose_batch(settings: OpenSettings, tokens: float, length: int) -> None:
+    """The largest useful batch grows about as the root of the tokens (Zhang et al. 2025). This stays well below it."""
+    samples = max(settings.values["global_batch_size"], min(math.sqrt(tokens), _LARGEST_BATCH) / length)
+    samples = max(_SMALLEST_BATCH, min(samples, tokens / length / _FEWEST_STEPS))
+    size = 2 ** int(math.log2(samples))
+    why = f"that suits a run of about {float(f'{tokens:.2g}'):,.0f} tokens"
+    settings.choose("batch", f"batches of {size:,}", why, global_batch_size=size)
+
+
+def _choose_dropout(settings: OpenSettings, config: ModelConfig, repeats: float) -> None:
+    if round(repeats) <= _FREE_REPEATS:
+        why = f"the text is seen at most {_FREE_REPEATS} times. The saved model keeps its own"
+        settings.choose("dropout", "no dropout", why, dropout=0.0)
+    else:
+        why = f"the text is seen about {repeats:,.0f} times"
+        settings.choose("dropout", f"dropout {_DROPOUT}", why, dropout=_DROPOUT)
+
+
+def _unevenness(blend: Blend) -> float:
+    """How often, on average, an epoch has the sample that it draws. Weights make that more than once."""
+    shares = [(share / sum(blend.shares), len(each)) for share, each in zip(blend.shares, blend.sources, strict=True)]
+    return sum(share**2 * blend.samples_per_epoch / samples for share, samples in shares if samples)
