@@ -224,7 +224,7 @@ def _choose_for_the_text(
     learning.choose_rate(settings, config.hidden_size, steps)
     learning.choose_softmax(settings, config, device)
     if all(isinstance(source, ShardSamples) for blend in blends for source in blend.sources):
-        settings.reasons.pop("masks", None)  # shards bring their own
+        task.leave_masks_to_shards(settings)
 
 
 # The tokenizer

@@ -73,6 +73,7 @@ class Loop:
             **dict(zip(job.objective.loss_names, result.loss_parts, strict=True)),
             "loss_scale": result.loss_scale,
             "learning_rate": result.learning_rate,
+            "mask_rate": job.plan.mask_rate(job.trainer.steps - 1),
             "grad_norm": result.grad_norm,
             "skipped": result.skipped,
             **timer.columns(sum(batch.tokens for batch in batches), flops),

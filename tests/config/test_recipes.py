@@ -18,7 +18,7 @@ from tests.helpers import ROOT, cli, job_of, metrics, request
 from tests.published import publish
 
 PUBLISHED = ["bert-phase1", "bert-phase2", "mosaic-base", "nvidia-large-phase1", "nvidia-large-phase2"]
-SECOND_PHASES = [name for name in recipes() if name.endswith("-phase2")]
+SECOND_PHASES = ["bert-phase2", "nvidia-large-phase2"]
 
 
 def phases(name, *flags):
@@ -31,7 +31,8 @@ def recipe(name):
 
 
 def test_the_recipes_are_those_that_the_manual_lists():
-    assert recipes() == sorted(["adapt", "fast", "fast-2", "ettin-17m", "modernbert-base", *PUBLISHED])
+    published = ["bert", "ettin-17m", "modernbert-base", "mosaic-base", "nvidia-large"]
+    assert recipes() == sorted(["adapt", "classic", "fast", "fast-2", *published])
     assert all(f"`{name}`" in (ROOT / "docs" / "recipes.md").read_text() for name in recipes())
 
 
@@ -64,6 +65,28 @@ def test_nvidias_phases_give_its_batches_and_warmups():
     ]
 
 
+@pytest.mark.parametrize("name", ["bert", "nvidia-large"])
+def test_one_run_has_the_phases_that_can_be_run_apart(name):
+    apart = (
+        {"model", "init_from", "learning_rate", "final_lr_ratio", "warmup_steps"}
+        if name == "bert"
+        else {"model", "init_from"}
+    )
+    for number, phase in enumerate(phases(name), 1):
+        assert phase.model_dump(exclude=apart) == recipe(f"{name}-phase{number}").model_dump(exclude=apart)
+
+
+def test_a_later_phase_by_itself_has_the_rotary_bases_of_those_before():
+    (third,) = phases("modernbert-base-phase3", "--init-from", "run")
+    assert (third.global_rope_theta, third.local_rope_theta, third.learning_rate) == (16e4, 1e4, 3e-4)
+
+
+@pytest.mark.parametrize("name", ["bert-phase3", "fast-phase1"])
+def test_a_phase_that_a_recipe_lacks_is_refused(name):
+    with pytest.raises(UserError, match="has no phase"):
+        request("--config", name)
+
+
 def test_mosaics_samples_and_decay_are_converted():
     mosaic = recipe("mosaic-base")
     assert mosaic.max_steps * mosaic.global_batch_size == 286_720_000 and mosaic.eval_mask_rate == 0.15
@@ -77,9 +100,9 @@ def test_a_second_phase_never_starts_from_nothing(name, flags):
         request("--config", name, *flags)
 
 
-@pytest.mark.parametrize("name", sorted(set(recipes()) - {"adapt", *SECOND_PHASES}))
+@pytest.mark.parametrize("name", sorted({*recipes(), *PUBLISHED} - {"adapt", *SECOND_PHASES}))
 def test_a_recipe_trains_when_it_is_scaled_down(small, tmp_path, name):
-    model = ["--model", "modern-tiny"] * (len(phases(name)) > 1)
+    model = ["--model", "modern-tiny"] * str(recipe(name).model).startswith("modern")
     cli("--config", name, *small, *model, "--max-steps", 3, "--output-dir", tmp_path / "first")
     assert metrics(tmp_path / "first", "skipped") == [False] * 3
     if (second := name.replace("phase1", "phase2")) != name:
@@ -157,20 +180,27 @@ def nvidias(peak, warmup, steps):
     return lambda step: peak * (step / steps / warmup if step / steps < warmup else (1 - step / steps) ** 0.5)
 
 
+NVIDIAS = nvidias(6e-3, 0.2843, 7038), nvidias(4e-3, 0.128, 1563)
+
+
 @pytest.mark.parametrize(
     ("name", "published", "tolerance"),
     [
-        ("nvidia-large-phase1", nvidias(6e-3, 0.2843, 7038), 1e-6),
-        ("nvidia-large-phase2", nvidias(4e-3, 0.128, 1563), 1e-6),
+        ("nvidia-large-phase1", NVIDIAS[0], 1e-6),
+        ("nvidia-large-phase2", NVIDIAS[1], 1e-6),
         ("bert-phase1", lambda step: 1e-4 * (step / 1e4 if step < 1e4 else 1 - step / 1e6), 0.011),
+        ("bert", lambda step: 1e-4 * (step / 1e4 if step < 1e4 else 1 - step / 1e6), 0.011),
+        ("bert-phase2", lambda step: 1e-5 * (step / 1e3 if step < 1e3 else 1 - step / 1e5), 0.011),
+        ("nvidia-large", lambda step: NVIDIAS[step >= 7038](step % 7038), 1e-6),
         ("mosaic-base", lambda step: 5e-4 * (step / 4200 if step < 4200 else 1 - 0.98 * (step - 4200) / 65_800), 1e-6),
     ],
 )
 def test_a_recipes_rate_is_the_published_one_at_every_step(name, published, tolerance, tmp_path):
     model = ["--init-from", publish(tmp_path)] if name in SECOND_PHASES else ["--model", "tiny", "--vocab-size", 400]
     plan = job_of("--config", name, *model, "--max-seq-length", 64, "--device", "cpu").plan
-    steps, (_, rate) = range(0, plan.max_steps, plan.max_steps // 1000), plan.schedule(0)
-    assert [rate(step) for step in steps] == pytest.approx([published(step) for step in steps], rel=tolerance)
+    steps = range(0, plan.max_steps, plan.max_steps // 1000)
+    rates = [rate(step - first) for step in steps for first, rate in [plan.schedule(step)]]
+    assert rates == pytest.approx([published(step) for step in steps], rel=tolerance)
 
 
 def test_nvidias_lamb_gives_vectors_adams_step_and_matrices_the_trust_ratio():
@@ -185,10 +215,10 @@ def test_nvidias_lamb_gives_vectors_adams_step_and_matrices_the_trust_ratio():
     torch.testing.assert_close(model.weight, weight - 0.01 * direction * weight.norm() / direction.norm())
 
 
-def test_adapt_moves_a_model_to_a_new_vocabulary_at_the_whole_rate(small, tmp_path):
+def test_a_small_model_moves_to_a_new_vocabulary_at_the_whole_rate(small, tmp_path):
     cli(*small, "--max-steps", 1, "--output-dir", tmp_path / "first")
     flags = ["--init-from", tmp_path / "first", *small[2:], "--vocab-size", 500, "--max-steps", 3]
-    cli("--config", "adapt", *flags, "--output-dir", tmp_path / "adapted")
+    cli("--config", "adapt", "--new-tokenizer", *flags, "--output-dir", tmp_path / "adapted")
     cli("--config", "fast", *small, "--max-steps", 3, "--output-dir", tmp_path / "new")
     assert metrics(tmp_path / "adapted", "learning_rate") == metrics(tmp_path / "new", "learning_rate")
     assert json.loads((tmp_path / "adapted" / "model" / "config.json").read_text())["vocab_size"] == 500

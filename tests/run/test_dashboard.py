@@ -29,6 +29,7 @@ def run(small, tmp_path_factory):
     """Stuck, resumed, and then rolled back."""
     run = tmp_path_factory.mktemp("dashboard") / "run"
     flags = [*small, "--max-steps", 40, "--eval-every", 10, "--learning-rate", 1e-6, "--keep-every", 15]
+    flags += ["--objective", "mlm+nsp"]
     for more in (["--stop-at-step", 12], ["--stop-at-step", 33], ["--resume-from", 15]):
         cli(*flags, *more, "--output-dir", run)
     return run
@@ -141,7 +142,7 @@ def test_the_server_lists_the_hyperparameters_with_the_result(server, run):
     request = urllib.request.Request(address, json.dumps(query).encode(), {"Content-Type": "text/plain"})
     with opener.open(request) as answer:
         (group,) = json.load(answer)["sessionGroups"]
-    assert group["hparams"]["learning_rate"] == 1e-6 and group["hparams"]["optimizer"] == "adam"
+    assert group["hparams"]["learning_rate"] == 1e-6 and group["hparams"]["optimizer"] == "muon"
     results = {each["name"]["tag"]: each["value"] for each in group["metricValues"]}
     assert results["eval/mlm_loss"] == pytest.approx(metrics(run)[-1]["eval_mlm_loss"])
 

@@ -146,7 +146,7 @@ def test_a_hang_in_the_first_collective_ends_the_job_and_is_named(flags, tmp_pat
 
 def test_an_error_ends_the_job_even_if_closing_its_connections_hangs(flags, tmp_path):
     rig = Rig(tmp_path, ("step 3", 1, "drift"), ("closing", 0, "block"))
-    output = rig.run(*flags, "--stall-timeout", 5, code=2, env=GLOO)
+    output = rig.run(*flags, "--optimizer=adam", "--stall-timeout", 5, code=2, env=GLOO)
     assert "drifted" in errors(output)[0] and "connections did not close" in output
 
 
@@ -190,11 +190,12 @@ def test_blame_falls_on_the_rank_that_the_others_wait_for():
 
 def test_drifted_weights_are_never_saved(small, flags, run, tmp_path):
     rig = Rig(tmp_path, ("step 12", 1, "drift"))
-    [line] = errors(rig.run(*flags, "--no-zero", code=2))  # sharded ranks get the same weights anew in each step
+    flags = [*flags, "--optimizer=adam"]  # under Muon, and when they are sharded, ranks exchange weights in each step
+    [line] = errors(rig.run(*flags, "--no-zero", code=2))
     assert "at step 16" in line and "rank 1 on" in line and "drifted" in line
     assert checkpoints(run)[-1] == 10 and status(run)[0] == "failed"
     rig.run(*flags)
-    assert_as_unbroken(run, [*small, *RUN])
+    assert_as_unbroken(run, [*small, *RUN, "--optimizer=adam"])
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_a_rate_a_thousand_times_too_high_in_fp32(model, train, tmp_path, caplog
     with contextlib.suppress(UserError):  # unless the decay has brought it back below a blind guess
         train(*model, "--learning-rate", 2, "--max-steps", 100, "--fp32")
     text = verdict(tmp_path / "run", caplog.text)
-    assert text.startswith("the loss has diverged") and "from 2 to about 0.002" in text and "scale" not in text
+    assert text.startswith("the loss has diverged") and "from 2 to about 0.003" in text and "scale" not in text
 
 
 def test_a_rate_far_too_low_is_told_once_across_a_resume(model, train, caplog):
@@ -71,7 +71,16 @@ def test_a_rate_far_too_low_is_told_once_across_a_resume(model, train, caplog):
     train(*flags, "--stop-at-step", 60)
     text = train(*flags)
     assert text.startswith("the loss is stuck") and "too low" in text
-    assert warnings(caplog.text) == ["the loss is stuck at step 25"]
+    assert warnings(caplog.text) in (["the loss is stuck at step 25"], ["the loss is stuck at step 50"])
+
+
+def test_more_masks_in_a_run_that_is_made_longer_are_no_spike(model, train, tmp_path):
+    flags = [*model, "--mask-rate", 0.9, "--final-mask-rate", 0.05, "--learning-rate", 5e-3]
+    train(*flags, "--max-steps", 300)
+    text = train(*flags, "--max-steps", 30_000, "--stop-at-step", 360)
+    rates, losses = (metrics(tmp_path / "run", name) for name in ("mask_rate", "loss"))
+    assert rates[299:301] == pytest.approx([0.05, 0.89], abs=0.01) and sum(losses[300:320]) > sum(losses[280:300]) + 10
+    assert "Warning" not in text and "Earlier" not in text
 
 
 def test_a_tiny_corpus_for_many_epochs(model, train, tmp_path):

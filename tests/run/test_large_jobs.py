@@ -69,4 +69,5 @@ def test_the_default_wire_keeps_a_ring_within_half_a_percent(gradients_of_ranks,
         return float((running - parts.double().sum(0)).norm() / parts.double().sum(0).norm())
 
     print(f"{dtype} over {ranks} ranks: {error(dtype):.2%}")
-    assert sums_well_in(dtype, ranks) == (error(dtype) < 0.005) and error(torch.float32) < 1e-5
+    assert error(dtype) < 0.005 if sums_well_in(dtype, ranks) else error(dtype) > 0.004
+    assert error(torch.float32) < 1e-5

@@ -239,7 +239,7 @@ def test_a_run_that_starts_from_another_has_an_order_of_its_own(flags, run, tmp_
 def test_a_changed_schedule_is_compared_with_the_rate_that_the_run_had(flags, tmp_path, caplog):
     cli(*flags, "--output-dir", tmp_path, "--lr-schedule", "constant", "--fp32")
     cli(*flags, "--output-dir", tmp_path, "--resume-from", 20, "--lr-schedule", "linear", "--max-steps", 37, "--fp32")
-    assert "the next learning rate is 0.001 instead of 0.002" in caplog.text
+    assert "the next learning rate is 0.0014 instead of 0.003" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,8 @@ def config(small, texts, tmp_path):
     """Writes a file with these phases, and returns the flags of a run on it."""
 
     def write(*phases, name="phases", **top):
-        (path := tmp_path / f"{name}.yaml").write_text(yaml.safe_dump({"data": texts[0], **top, "phases": phases}))
+        top = {"data": texts[0], "objective": "mlm+nsp", "mask_rate": 0.15, "learning_rate": 2e-3} | top
+        (path := tmp_path / f"{name}.yaml").write_text(yaml.safe_dump({**top, "phases": phases}))
         return ["--config", path, *small, "--vocab-size", 120]
 
     return write
@@ -206,7 +207,7 @@ def test_lengths_and_warmups_in_tokens(small, tmp_path):
     flags = ["--max-tokens", "3.2k", "--warmup-tokens", 640, "--final-lr-ratio", 0.5, "--fp32"]
     cli(*small, *flags, "--output-dir", tmp_path)
     expected = [0, 0.5, *(1 - n / 16 for n in range(8))]
-    assert metrics(tmp_path, "learning_rate") == pytest.approx([2e-3 * each for each in expected])
+    assert metrics(tmp_path, "learning_rate") == pytest.approx([3e-3 * each for each in expected])
 
 
 def drawn(job, steps):
@@ -459,8 +460,8 @@ def test_a_resumed_branch_refuses_its_parents_value_and_a_new_one_an_idle_flag(p
     branch = ["--branch-from", parent[0] / "checkpoints" / "step-00000008", "--output-dir", tmp_path / "branch"]
     with pytest.raises(UserError, match="--decay-proportion has no effect"):
         cli(*branch, "--decay-proportion", 0.5)
-    cli(*branch, "--mask-rate", 0.3, "--stop-at-step", 9)
-    with pytest.raises(UserError, match=r"--mask-rate 0\.3, not 0\.15"):
-        cli(*branch, "--mask-rate", 0.15)
+    cli(*branch, "--mask-rate", 0.2, "--stop-at-step", 9)
+    with pytest.raises(UserError, match=r"--mask-rate 0\.2, not 0\.3"):
+        cli(*branch, "--mask-rate", 0.3)
     cli(*branch, "--stop-at-step", 10)
     assert metrics(tmp_path / "branch", "phase") == [2, 2]

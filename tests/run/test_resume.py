@@ -124,7 +124,7 @@ def test_a_run_with_only_damaged_checkpoints_is_not_started_over(flags, copy):
         ["--model", "tiny"],
         ["--global-batch-size", 11],
         ["--max-seq-length", 16],
-        ["--objective", "mlm"],
+        ["--objective", "mlm+nsp"],
         ["--optimizer", "lamb"],
         ["--learning-rate", 0.1],
         ["--warmup-proportion", 0.5],
@@ -217,7 +217,7 @@ def test_someone_elses_files_are_not_overwritten(flags, tmp_path):
 def test_extending_a_run_keeps_its_warmup_and_its_old_model(flags, unbroken, copy, caplog):
     cli(*flags, "--output-dir", copy, "--max-steps", 1000, "--stop-at-step", STEPS + 1, "--micro-batch-size", 3)
     updates = metrics(unbroken, "skipped").count(False)
-    assert metrics(copy, "learning_rate")[-1] == pytest.approx(2e-3 * (1000 - updates) / (1000 - 1.4))
+    assert metrics(copy, "learning_rate")[-1] == pytest.approx(3e-3 * (1000 - updates) / (1000 - 0.28))
     assert "--max-steps was 14 and is now 1000" in caplog.text
     assert weights(next((copy / "set-aside").iterdir())) == weights(unbroken)
 
@@ -235,7 +235,17 @@ def test_rolling_back_allows_a_new_learning_rate_and_happens_once(flags, unbroke
 
 
 def test_the_last_few_the_best_and_the_permanent_are_kept(flags, tmp_path):
-    spoil = ["--learning-rate", 1, "--warmup-proportion", 1, "--precision", "fp32", "--eval-every", 1]
+    spoil = [
+        "--config=classic",
+        "--learning-rate",
+        1,
+        "--warmup-proportion",
+        1,
+        "--precision",
+        "fp32",
+        "--eval-every",
+        1,
+    ]
     cli(*flags, *spoil, "--output-dir", tmp_path, "--checkpoint-every", 1, "--keep-last", 2, "--keep-every", 9)
     best = min(metrics(tmp_path), key=lambda row: row["eval_mlm_loss"])["step"]
     assert best < 9 and saved(tmp_path) == [best, 9, 12, 13, 14]  # 12 is the last that is known to be healthy

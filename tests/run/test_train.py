@@ -23,6 +23,7 @@ COLUMNS = {
     "skipped",
     "tokens",
     "max_rank_tokens",
+    "mask_rate",
     "seconds",
 }
 

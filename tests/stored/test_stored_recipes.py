@@ -24,6 +24,8 @@ def test_a_requeued_job_keeps_the_recipe_that_it_began_with(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("name", "then"),
     [
+        ("adapt", {"new_tokenizer": [True], "optimizer": ["muon"], "mask_rate": [0.3], "dropout": [0]}),
+        ("bert-phase2", {"learning_rate": [1e-5], "warmup_steps": [1000], "final_lr_ratio": [0], "model": [None]}),
         ("bert-phase1", {"final_lr_ratio": [0]}),
         ("mosaic-base", {"final_lr_ratio": [0], "eval_mask_rate": [None]}),
         *((f"nvidia-large-phase{n}", {"optimizer": ["lamb"], "lr_schedule": ["polynomial"]}) for n in (1, 2)),

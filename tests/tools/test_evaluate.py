@@ -27,7 +27,19 @@ def text(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, small, text):
     folder = tmp_path_factory.mktemp("runs") / "run"
-    cli(*small, "--fp32", "--eval-data", text, "--max-steps", 6, "--keep-every", 2, "--output-dir", folder)
+    cli(
+        *small,
+        "--config=classic",
+        "--fp32",
+        "--eval-data",
+        text,
+        "--max-steps",
+        6,
+        "--keep-every",
+        2,
+        "--output-dir",
+        folder,
+    )
     return folder
 
 

@@ -14,7 +14,7 @@ from tests.helpers import ROOT, cli, launch, metrics
 @pytest.fixture(scope="module")
 def finished(small, tmp_path_factory):
     run = tmp_path_factory.mktemp("report") / "run"
-    cli(*small, "--max-steps", 40, "--eval-every", 20, "--output-dir", run)
+    cli(*small, "--config=classic", "--max-steps", 40, "--eval-every", 20, "--output-dir", run)
     return run
 
 

@@ -17,7 +17,7 @@ _EPOCHS_IF_NEW, _EPOCHS_IF_TRAINED = 10, 4
 _TOKENS_A_PARAMETER = 200  # ten times what suits a decoder, which is the least that OptiBERT found for encoders
 _FEWEST_STEPS, _SMALLEST_BATCH = 40, 4
 _LARGEST_BATCH = 1 << 22  # tokens, about ModernBERT's
-_FREE_REPEATS = 4  # so many cost a model next to nothing (Muennighoff et al. 2023)
+_FREE_REPEATS = 4
 _DROPOUT = 0.1
 # Only the order of magnitude matters: these turn a time budget into tokens before any step has been timed.
 _FLOPS_OF_A_THREAD, _FLOPS_OF_A_GPU, _MOST_TOKENS_OF_A_GPU = 5e10, 1.5e14, 1e6  # in a second
@@ -74,7 +74,7 @@ def _choose_length(settings: OpenSettings, weights: int, text: int) -> None:
 
 
 def _choose_batch(settings: OpenSettings, tokens: float, length: int) -> None:
-    """The largest useful batch grows about as the root of the tokens (Zhang et al. 2025). This stays well below it."""
+    """A step has the root of the run's tokens. ModernBERT's and MosaicBERT's have about three times that."""
     samples = max(settings.values["global_batch_size"], min(math.sqrt(tokens), _LARGEST_BATCH) / length)
     samples = max(_SMALLEST_BATCH, min(samples, tokens / length / _FEWEST_STEPS))
     size = 2 ** int(math.log2(samples))

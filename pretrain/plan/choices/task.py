@@ -1,4 +1,4 @@
-"""The objective and its masks, which are chosen before the text is read."""
+"""The objective and its masks."""
 
 from pretrain.config.data import PAIRS
 from pretrain.model import ModelConfig
@@ -27,3 +27,9 @@ def choose_masks(settings: OpenSettings) -> None:
         settings.choose("masks", "40% masks that fall to 15%", _MORE_TARGETS, mask_rate=0.4, final_mask_rate=0.15)
     else:
         settings.choose("masks", "30% masks", _MORE_TARGETS, mask_rate=0.3)
+
+
+def leave_masks_to_shards(settings: OpenSettings) -> None:
+    """They bring their own, which in NVIDIA's are BERT's 15%."""
+    if settings.reasons.pop("masks", None):
+        settings.fill(mask_rate=0.15, final_mask_rate=None)

@@ -119,6 +119,7 @@ class Stuck(Rule):
 
     title = "the loss is stuck"
     evaluated: bool = False
+    first: float | None = None  # held-out loss. A start from corpus statistics beats word frequencies untrained
 
     def look(self, row: Row, loss: float | None, trend: Trend, facts: Facts) -> Problem | None:
         step = row["step"]
@@ -135,9 +136,10 @@ class Stuck(Rule):
         suspect = too_low or facts.learning_rate >= _FAR * facts.usual_learning_rate
         due = step >= (_SETTLED if suspect else 300) and step >= min(facts.warmup_steps, 10_000)
         before = eval_loss(facts.eval_before)
-        if due and too_low and before is not None and abs(held_out - before) < 0.02:
-            evidence = f"held-out loss is {held_out:.3f}, and was {before:.3f} before training"
-            return Problem(evidence, _raise_the_rate(facts))
+        start, when = (self.first, "at its first evaluation") if before is None else (before, "before training")
+        self.first = self.first or held_out
+        if due and too_low and start is not None and abs(held_out - start) < 0.02:
+            return Problem(f"held-out loss is {held_out:.3f}, and was {start:.3f} {when}", _raise_the_rate(facts))
         gain, enough = unigram - held_out, 0.2 if suspect or self.active or facts.start == "bert" else 0.05
         if gain > enough:
             self.active = False
@@ -208,12 +210,13 @@ def _at_unigram(which: str, loss: float, unigram: float, facts: Facts) -> Proble
     elif facts.start == "bert":
         remedy = (
             "That is normal for --weight-init bert, which spends some thousands of steps finding which tokens are "
-            "neighbours. Let it run, or start with --weight-init neighbours, which skips the wait."
+            "neighbours. Let it run, or start with --weight-init corpus, which skips the wait."
         )
     else:
         remedy = (
             "Try a third of the --learning-rate with a longer warmup, a larger --global-batch-size or, for a large new "
-            "model, --config fast. See that the data is running text and that the tokenizer suits it."
+            "model, --weight-init corpus with --optimizer muon. See that the data is running text and that the "
+            "tokenizer suits it."
         )
     return Problem(
         f"{which} loss is {loss:.2f}, and word frequencies alone (the unigram level) give {unigram:.2f}", remedy

@@ -52,14 +52,18 @@ class Monitor:
         self._rules = {name: kind(**state.get(name, {})) for name, kind in _RULES.items()}
         self._told: dict[str, int] = state.get("told", {})
         self._phase: int = state.get("phase", 1)
+        self._mask_rate: float = state.get("mask_rate", 1.0)
         self.is_sound = True  # whether the last row's loss shows that the weights which gave it were healthy
 
     def observe(self, row: Row) -> list[Finding]:
         """What to tell at this step. A rule that has spoken is silent until the run is over twice as long."""
-        if row.get("phase", self._phase) != self._phase:  # other data, masks or lengths have another loss
-            self._phase, self.trend = row["phase"], Trend()
+        # Other data, masks or lengths have another loss. A run that is made longer redraws a falling mask rate.
+        phase, mask_rate = row.get("phase", self._phase), row.get("mask_rate", 1.0)
+        if phase != self._phase or mask_rate > self._mask_rate + 0.02:
+            self.trend = Trend()
             self._rules |= {name: _RULES[name]() for name in ("spike", "overfitting")}
             self._rules["diverged"] = Divergence(active=self._rules["diverged"].active)
+        self._phase, self._mask_rate = phase, mask_rate
         loss, step, trend, facts, news = training_loss(row), row["step"], self.trend, self.facts, []
         if loss is not None and not math.isfinite(loss):
             loss = None
@@ -80,7 +84,7 @@ class Monitor:
             diverging.wild_steps or diverging.raised_steps or {"diverged", "loss_scale", "spike"} & {*self.standing()}
         )
         if loss is not None:
-            trend.add(loss, row["tokens"] * facts.mask_rate)
+            trend.add(loss, row["tokens"] * row.get("mask_rate", facts.mask_rate))
         return news
 
     def standing(self) -> list[str]:
@@ -90,7 +94,8 @@ class Monitor:
     def state(self) -> dict[str, Any]:
         """A copy, in JSON values."""
         rules = {name: vars(rule).copy() for name, rule in self._rules.items()}
-        return {"trend": vars(self.trend).copy(), "told": self._told, "phase": self._phase, **rules}
+        last = {"phase": self._phase, "mask_rate": self._mask_rate}
+        return {"trend": vars(self.trend).copy(), "told": self._told, **last, **rules}
 
     def _is_explained(self, name: str) -> bool:
         return any(self._rules[cause].active for cause in _EXPLAINED_BY.get(name, ()))
