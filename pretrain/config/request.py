@@ -29,6 +29,7 @@ class ConfigFile(NamedTuple):
     values: Values = {}  # noqa: RUF012
     is_recipe: bool = False
     is_generated: bool = False  # by a run, so it holds every setting, whether or not that has an effect
+    needed: tuple[str, ...] = ()  # the flags without which it starts no run
 
     @property
     def is_whole(self) -> bool:
@@ -46,7 +47,7 @@ class Request:
     @classmethod
     def of(cls, flags: dict[str, Any], config: str | None = None) -> Self:
         """From text, as a command line gives it. `config` names a file or a recipe."""
-        return cls(_checked(flags), _read(config, flags) if config else ConfigFile())
+        return cls(_checked(flags), _read(config) if config else ConfigFile())
 
     def values(self) -> Values:
         """Everything that was given, with the flags over the file."""
@@ -58,6 +59,11 @@ class Request:
         if values.get("phases") and "phases" not in flags:
             values = values | {"phases": self._phases_under_flags()}
         return overridden(values, flags) | {"output_dir": str(self.output_dir)}
+
+    def require_flags(self) -> None:
+        """For a new run. A stored one has its own values."""
+        if missing := [each for each in self.file.needed if each not in self.flags]:
+            raise UserError(f"--config {self.file.name} needs {flag(missing[0])}")
 
     def setting(self, name: str) -> Any:
         """For the few that are needed before the run is resolved."""
@@ -106,15 +112,14 @@ def _recipe_phase(recipe: Values, phase: Values, flags: Values) -> Values:
     return kept
 
 
-def _read(name: str, flags: dict[str, Any]) -> ConfigFile:
+def _read(name: str) -> ConfigFile:
     text = read_config(name)
     values = migrate_config(text, name)
     check_names(Settings, values, name)
-    needed = [each for each, value in values.items() if value == "???"]  # a recipe cannot run without these flags
-    if missing := [each for each in needed if each not in flags]:
-        raise UserError(f"--config {name} needs {flag(missing[0])}")
+    needed = tuple(each for each, value in values.items() if value == "???")
     is_generated = values != text  # the migration takes out the version, which only a generated file has
-    return ConfigFile(name, _checked(without(values, *needed), f"{name}: "), bool(find_recipe(name)), is_generated)
+    checked = _checked(without(values, *needed), f"{name}: ")
+    return ConfigFile(name, checked, bool(find_recipe(name)), is_generated, needed)
 
 
 def _checked(given: dict[str, Any], where: str = "") -> Values:

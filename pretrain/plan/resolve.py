@@ -29,6 +29,7 @@ from pretrain.data.tokenize.loading import holds_our_tokenizer
 from pretrain.data.tokenize.parity import check_with_model
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig
+from pretrain.model.families.table import named_values
 from pretrain.model.io import pretrained
 from pretrain.objectives import objective_named
 from pretrain.parallel import Group
@@ -95,6 +96,8 @@ class Resolved:
 
 def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolved:
     """Collective. Writes to the cache only. The cheap checks come first, so that a mistake costs no tokenizing."""
+    if not stored:
+        request.require_flags()
     given = stored.changes(request) if stored else request.values()
     base = stored.settings if stored else defaults()
     values = updated(base, _implied(given, base) | given)
@@ -111,7 +114,8 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
     else:
         config = model_config.new_config(first, origin, group)
     model_config.require_room_to_train(config, first.zero, device, group)
-    chosen = OpenSettings.of(values, request)
+    in_model = group.on_root(lambda: list(named_values(first.model))) if first.model and not stored else []
+    chosen = OpenSettings.of(values, request, in_model)
     if not stored:
         if "objective" not in given:
             task.choose_objective(chosen, config, origin)
@@ -218,7 +222,7 @@ def _choose_for_the_text(
 ) -> None:
     """Collective."""
     budget = amount.tokens_in_budget(settings.values["budget_minutes"], config, device, group)
-    steps = amount.choose_amount(settings, config, blends, budget)
+    steps = amount.choose_amount(settings, config, blends, budget, group.size)
     learning.choose_start(settings)
     learning.choose_optimizer(settings, config, origin)
     learning.choose_rate(settings, config.hidden_size, steps)

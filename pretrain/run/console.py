@@ -69,8 +69,9 @@ def resuming(job: Job, stored: StoredRun) -> None:
         log.log(
             logging.INFO if old == new or job.phase.first_step == step else logging.WARNING,
             "--max-steps was %d and is now %d: the warmup stays, the schedule is redrawn to the new end, "
-            "and the next learning rate is %.3g instead of %.3g",
+            "and the next learning rate is %.3g instead of %.3g%s",
             *(before.max_steps, job.plan.max_steps, new, old),
+            ". The mask rate is redrawn too, which moves the training loss" * bool(job.phase.values["final_mask_rate"]),
         )
     if (job.limits.stop_at_step or step) < step:
         log.warning("the run is past --stop-at-step %d, so it stops at once", job.limits.stop_at_step)

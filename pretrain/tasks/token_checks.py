@@ -50,7 +50,7 @@ def _compare(ours: Sequence[Sequence[int]], stock: Sequence[Sequence[int]], star
 
 def _check_known(rows: Rows, start: Start) -> None:
     texts = [" ".join(text[:_CHARACTERS] for text in row[:_WORDS])[:_CHARACTERS] for row in _evenly(rows)]
-    advice = f"use a model that was made for such text, or adapt {start.location} to it with --config adapt"
+    advice = f"use a model that was made for such text, or adapt {start.location} to it with --new-tokenizer"
     shares = unknown_shares(texts, start.tokenizer)
     if check_known(*shares, "the examples", advice, warns=start.tokenizer not in _warned):
         _warned.add(start.tokenizer)

@@ -97,7 +97,7 @@ def test_mosaics_samples_and_decay_are_converted():
 @pytest.mark.parametrize("flags", [[], ["--model", "large"]])
 def test_a_second_phase_never_starts_from_nothing(name, flags):
     with pytest.raises(UserError, match="--init-from"):
-        request("--config", name, *flags)
+        job_of("--config", name, *flags)
 
 
 @pytest.mark.parametrize("name", sorted({*recipes(), *PUBLISHED} - {"adapt", *SECOND_PHASES}))

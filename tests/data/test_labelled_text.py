@@ -30,6 +30,7 @@ FILES = {
     "tags.jsonl": (lines(*({"tokens": each.split(), "ner_tags": [0] * 3} for each in SINGLES)), SINGLES),
     "squad.json": (json.dumps({"version": "1.1", "data": squad(*SINGLES)}), SINGLES),
     "articles.json": (json.dumps(squad(A, B) + squad(C, D)), SINGLES),
+    "chinese.tsv": ("sentence\tlabel\n河水上涨了\t1\n", ["河水上涨了"]),
     "text-first.jsonl": (lines({"text": A, "sentence": B}), [A]),
 }
 
@@ -47,6 +48,9 @@ def test_the_texts_are_read_without_their_labels(name, as_saved, tmp_path):
     [
         (lines({"sentence": A}), {"text_column": "body"}, "no column 'body'"),
         (lines({"tokens": 512, "body": A}), {}, "no column 'text'"),
+        (lines({"sentence": 0, "word": "The", "tag": "O"}), {}, "no column 'text'"),
+        (lines({"question": A, "document": "doc-0", "content": B}), {}, "no column 'text'"),
+        (lines({"question": A, "answer": B, "positive": "1"}), {}, "no column 'text'"),
         (lines({"tokens": [101, 7]}), {}, "column 'tokens' holds"),
         (json.dumps({"data": [*squad(A), {"title": "No paragraphs"}]}), {}, "not every article"),
     ],

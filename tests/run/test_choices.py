@@ -4,10 +4,13 @@ import json
 import random
 
 import pytest
+import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pretrain.errors import UserError
+from pretrain.model import named_config
 from pretrain.parallel import Group
 from pretrain.plan.choices import amount, vocabulary
 from pretrain.plan.resolve import resolve
@@ -120,6 +123,7 @@ def test_the_length_is_in_epochs_until_the_text_outgrows_the_model(shape, publis
         ("--max-steps 100000000", 32),
         ("--max-tokens 10B --initial-batch-size 8", 32),
         ("--max-tokens 10B --config fast", 32),
+        ("--max-tokens 1000 --gradient-accumulation-steps 12", 12),
     ],
 )
 def test_the_batch_grows_with_the_tokens(flags, batch):
@@ -130,6 +134,18 @@ def test_a_time_budget_counts_as_its_tokens(shape):
     short, long = (resolved(*shape, "--budget-minutes", minutes).values for minutes in (0.01, 600))
     assert (short["dropout"], short["global_batch_size"]) == (0, 32)
     assert long["dropout"] > 0 and long["global_batch_size"] > 1000 and long["budget_minutes"] == 600
+
+
+@pytest.mark.parametrize(("model", "measured"), [("tiny", 30_000), ("base", 260)])
+def test_a_budgets_guess_is_near_what_a_core_trains(model, measured):
+    guess = amount.tokens_in_budget(1, named_config(model), torch.device("cpu"), Group()) / torch.get_num_threads()
+    assert 0.4 < guess / (60 * measured) < 2
+
+
+def test_dropout_in_a_models_own_file_is_kept(shape, tmp_path):
+    (file := tmp_path / "a.json").write_text(json.dumps(SMALL_MODEL | {"hidden_dropout_prob": 0.3}))
+    run = resolved(*shape, "--model", file, "--epochs", 1)
+    assert run.inputs.config.hidden_dropout_prob == 0.3 and "dropout" not in run.inputs.reasons
 
 
 def test_dropout_follows_how_often_the_text_is_seen(shape, tmp_path):
@@ -197,6 +213,26 @@ def test_phases_are_counted_together(shape, tmp_path):
     assert (values["dropout"], values["mask_rate"], values["final_mask_rate"]) == (0.1, 0.3, None)
 
 
+def test_what_phases_state_is_not_chosen(shape, tmp_path):
+    def of(*phases):
+        (file := tmp_path / "a.yaml").write_text(yaml.safe_dump({"phases": [{"epochs": 1} | each for each in phases]}))
+        return resolved(*shape, "--config", file)
+
+    assert of({"initial_batch_size": 16}, {}).plan().first.ramp.final == 32
+    stated = of({"global_batch_size": 64, "mask_rate": 0.2, "learning_rate": 1e-4})
+    assert stated.inputs.reasons.keys() == {"dropout", "start", "optimizer"}
+    assert of({"objective": "rtd"}).plan().first.data.mask_rate == 0.15
+
+
+def test_adapt_needs_its_model_only_to_begin(published, tmp_path):
+    flags = ["--config", "adapt", "--output-dir", tmp_path]
+    with pytest.raises(UserError, match="--config adapt needs --init-from"):
+        resolved(*flags)
+    cli(*flags, *published[1], "--max-steps", 2, "--stop-at-step", 1, "--eval-samples", 8)
+    cli(*flags)
+    assert metrics(tmp_path, "step") == [1, 2]
+
+
 def test_a_trained_model_of_some_size_gets_adam_at_a_low_rate_and_keeps_its_words(published):
     short, long = (chosen(*published[1], "--max-steps", steps) for steps in (50, 5000))
     assert (short["optimizer"], short["new_tokenizer"], short["objective"]) == ("adam", False, "mlm")
@@ -240,6 +276,7 @@ def test_any_doubt_keeps_the_vocabulary(published, tmp_path, any_text_is_enough)
         "words of text": [*narrow, "--data", write_documents(tmp_path / "few.jsonl", prose(8))],
         "suits the text": [*narrow, "--data", known],
         "only on raw text": [*narrow, "--data", corpus],
+        "on raw text": [*narrow, "--data", write_documents(tmp_path / "raw.jsonl", prose(60)), "--eval-data", corpus],
         "only a WordPiece": [*narrow, "--init-from", publish(tmp_path / "roberta", "roberta")],
         "teacher": [*narrow, "--teacher", wide[1]],
         "masked-word training": [*narrow, "--objective", "rtd"],
@@ -249,6 +286,11 @@ def test_any_doubt_keeps_the_vocabulary(published, tmp_path, any_text_is_enough)
         assert not run.values["new_tokenizer"] and why in run.inputs.reasons["vocabulary"], why
     for flags in (["--no-new-tokenizer"], ["--extend-vocab", 20], ["--config", "fast"]):
         assert not chosen(*narrow, *flags)["new_tokenizer"]
+
+
+def test_unknown_words_do_not_count_as_fitting(published, tmp_path, any_text_is_enough):
+    text = write_documents(tmp_path / "a.jsonl", [f"the name of ሰላም is ውሃ {n % 10} " * 9 + "a " * n for n in range(20)])
+    assert chosen(*published[0], "--data", text)["new_tokenizer"]
 
 
 @pytest.mark.long

@@ -34,7 +34,8 @@ def check_fit(name: str, corpora: Sequence[Corpus], tokenizer: Tokenizer, strict
     characters = max(lost_share(corpus) or 0 for corpus in corpora)
     advice = (
         "use a --tokenizer made for this text, or train one with a large enough --vocab-size, "
-        "or with --tokenizer-type bpe or characters, which take words of any length"
+        "or with --tokenizer-type bpe or characters, which take words of any length. "
+        "Beside --init-from, these need --new-tokenizer"
     )
     check_known(tokens, characters, name, advice, strict)
 

@@ -1,8 +1,9 @@
 """The text of tables of labelled examples, so that a task's own --train file can be --data too."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, product, zip_longest
+from itertools import islice, product, zip_longest
 from pathlib import Path
 
 from pretrain.config.data import CorpusSettings
@@ -10,6 +11,8 @@ from pretrain.data.read.delimited import Row
 from pretrain.data.read.streams import format_suffix, open_text
 from pretrain.data.read.tables import read_table
 from pretrain.errors import UserError
+
+log = logging.getLogger(__name__)
 
 # The names in GLUE's own files and on the hub. The first that a table has is taken.
 TEXTS = (
@@ -29,6 +32,8 @@ COLA = ("source", "label", "mark", "sentence")  # its files have no header
 _COLA_ROW = re.compile(r"[a-z][\w-]*\t[01]\t[*?]*\t[^\t]+")
 _OF_SEARCH = tuple(product(("query", "question", "anchor"), ("passage", "positive", "context", "document")))
 _WORD_LISTS = ("tokens", "words")
+_WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\x00-\x7f]")  # two of them, or a script that may have no spaces
+_reported: set[tuple[str, ...]] = set()  # a file is read several times, and a folder may hold thousands
 
 
 def is_cola(path: Path, encoding: str) -> bool:
@@ -60,10 +65,20 @@ def labelled_rows(path: Path, kind: str | None, head: Sequence[Row], settings: C
 
     if holds_squad(head):
         return _paragraphs(path, read())
-    present = set(chain.from_iterable(head))
+    texts = {name for row in head for name, value in row.items() if _is_text(value)}
     lists = [(name,) for name in _WORD_LISTS if any(isinstance(row.get(name), list) for row in head)]
-    columns = next((names for names in (*TEXTS, *_OF_SEARCH, *lists) if present.issuperset(names)), None)
+    columns = next((names for names in (*TEXTS, *_OF_SEARCH) if texts.issuperset(names)), lists[0] if lists else None)
+    if columns and columns not in _reported:
+        _reported.add(columns)
+        log.info("%s has no column 'text', so its %s is read", path, " with its ".join(map(repr, columns)))
     return read(*columns) if columns else None
+
+
+def _is_text(value: object) -> bool:
+    """Columns with these names may also hold ids or labels."""
+    return (
+        any(map(_is_text, value)) if isinstance(value, list) else isinstance(value, str) and bool(_WORDS.search(value))
+    )
 
 
 def _paragraphs(path: Path, rows: Iterator[Row]) -> Iterator[Row]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from pretrain.config.phases import phases_of
-from pretrain.config.settings import LENGTHS, RAMP, Settings
+from pretrain.config.settings import LENGTHS, Settings
 from pretrain.model import ModelConfig
 from pretrain.model.size import parameters
 from pretrain.parallel import Group
@@ -20,16 +20,19 @@ _LARGEST_BATCH = 1 << 22  # tokens, about ModernBERT's
 _FREE_REPEATS = 4
 _DROPOUT = 0.1
 # Only the order of magnitude matters: these turn a time budget into tokens before any step has been timed.
-_FLOPS_OF_A_THREAD, _FLOPS_OF_A_GPU, _MOST_TOKENS_OF_A_GPU = 5e10, 1.5e14, 1e6  # in a second
+_FLOPS_OF_A_THREAD, _FLOPS_OF_A_GPU, _MOST_TOKENS_OF_A_GPU = 7e10, 1.5e14, 1e6  # in a second
+_WORDS_OF_A_SAMPLED_SOFTMAX, _SHARE_OF_TARGETS = 1024, 0.3
 
 
 def tokens_in_budget(minutes: float | None, config: ModelConfig, device: torch.device, group: Group) -> float | None:
     """Collective. A rough guess of what --budget-minutes allows."""
     if not minutes:
         return None
-    cost = 6 * parameters(config)
+    is_gpu, width = device.type == "cuda", config.hidden_size
+    words = config.vocab_size if is_gpu else _WORDS_OF_A_SAMPLED_SOFTMAX
+    cost = 6 * width * (12 * width * config.num_hidden_layers + _SHARE_OF_TARGETS * words)
     of_a_gpu, of_a_thread = min(_FLOPS_OF_A_GPU / cost, _MOST_TOKENS_OF_A_GPU), _FLOPS_OF_A_THREAD / cost
-    return 60 * minutes * group.sum([of_a_gpu if device.type == "cuda" else of_a_thread * group.threads])[0]
+    return 60 * minutes * group.sum([of_a_gpu if is_gpu else of_a_thread * torch.get_num_threads()])[0]
 
 
 def planned_tokens(phases: Sequence[Settings], whole: Settings, epoch_tokens: Sequence[float]) -> float:
@@ -42,7 +45,9 @@ def planned_tokens(phases: Sequence[Settings], whole: Settings, epoch_tokens: Se
     return tokens(whole, epoch_tokens[0]) or sum(map(tokens, phases, epoch_tokens))
 
 
-def choose_amount(settings: OpenSettings, config: ModelConfig, blends: Sequence[Blend], budget: float | None) -> float:
+def choose_amount(
+    settings: OpenSettings, config: ModelConfig, blends: Sequence[Blend], budget: float | None, ranks: int
+) -> float:
     """`budget` is the result of `tokens_in_budget`. Returns about how many steps the run has."""
     sizes = [
         blend.samples_per_epoch * phase.max_seq_length
@@ -52,9 +57,11 @@ def choose_amount(settings: OpenSettings, config: ModelConfig, blends: Sequence[
         _choose_length(settings, parameters(config), sizes[0])
     whole, phases = Settings.model_validate(settings.values), phases_of(settings.values)
     tokens = budget or planned_tokens(phases, whole, sizes)
-    # With a length in steps, another batch would change how much is trained.
-    if settings.are_open("global_batch_size", *RAMP) and not any(each.max_steps for each in (whole, *phases)):
-        _choose_batch(settings, tokens, max(each.max_seq_length for each in phases))
+    # With a length in steps, another batch would change how much is trained. A ramp has its end in mind.
+    is_tied = any(each.max_steps or each.initial_batch_size for each in (whole, *phases))
+    if settings.are_open("global_batch_size") and not is_tied:
+        micro_batches = ranks * max(each.gradient_accumulation_steps or 1 for each in phases)
+        _choose_batch(settings, tokens, max(each.max_seq_length for each in phases), micro_batches)
     if settings.are_open("dropout"):
         largest = max(range(len(blends)), key=sizes.__getitem__)
         _choose_dropout(settings, config, tokens / sizes[largest] * _unevenness(blends[largest]))
@@ -73,12 +80,14 @@ def _choose_length(settings: OpenSettings, weights: int, text: int) -> None:
         settings.choose("length", f"{epochs} epochs", why, epochs=epochs)
 
 
-def _choose_batch(settings: OpenSettings, tokens: float, length: int) -> None:
+def _choose_batch(settings: OpenSettings, tokens: float, length: int, micro_batches: int) -> None:
     """A step has the root of the run's tokens. ModernBERT's and MosaicBERT's have about three times that."""
     samples = max(settings.values["global_batch_size"], min(math.sqrt(tokens), _LARGEST_BATCH) / length)
     samples = max(_SMALLEST_BATCH, min(samples, tokens / length / _FEWEST_STEPS))
     size = 2 ** int(math.log2(samples))
     why = f"that suits a run of about {float(f'{tokens:.2g}'):,.0f} tokens"
+    if size < micro_batches:
+        size, why = micro_batches, "that is a sample for each rank's every micro-batch"
     settings.choose("batch", f"batches of {size:,}", why, global_batch_size=size)
 
 

@@ -1,5 +1,6 @@
 """A new run's values, as choices fill them in."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -15,10 +16,16 @@ class OpenSettings:
     reasons: dict[str, str] = field(default_factory=dict)  # a line for each topic
 
     @classmethod
-    def of(cls, values: Values, request: Request) -> Self:
-        """A whole recipe leaves only the length open, so that it stays the same when the choices improve."""
+    def of(cls, values: Values, request: Request, in_model: Iterable[str]) -> Self:
+        """`in_model` has the names in the file of --model.
+
+        A whole recipe leaves only the length open, so that it stays the same when the choices improve.
+        """
         whole = Settings.model_fields.keys() - {*LENGTHS, "phases"} if request.file.is_whole else ()
-        return cls(values, frozenset([*request.values(), *whole]))
+        phases = values["phases"] or [{}]
+        in_every_phase = set(phases[0]).intersection(*phases)
+        dropout = ["dropout"] * any("dropout" in name for name in in_model)
+        return cls(values, frozenset([*request.values(), *whole, *in_every_phase, *dropout]))
 
     def are_open(self, *names: str) -> bool:
         return self.settled.isdisjoint(names)

@@ -1,11 +1,12 @@
 """Whether a trained model keeps its vocabulary. A new one has helped only a very small model, on a long enough run."""
 
+from itertools import chain
 from pathlib import Path
 
 from pretrain.config.phases import phases_of
 from pretrain.config.settings import Settings
 from pretrain.data import Tokenizer
-from pretrain.data.read.find_files import list_files, merged
+from pretrain.data.read.find_files import evaluation_files, merged, training_files
 from pretrain.data.tokenize.loading import holds_our_tokenizer
 from pretrain.data.tokenize.train_vocabulary import sample_text
 from pretrain.model import ModelConfig
@@ -13,6 +14,7 @@ from pretrain.model.io import pretrained
 from pretrain.parallel import Group
 from pretrain.plan.choices.amount import planned_tokens
 from pretrain.plan.choices.open_settings import OpenSettings
+from pretrain.plan.choices.task import is_masked_words
 from pretrain.plan.model_config import Origin
 
 # Whoever gives one of these has a vocabulary in mind.
@@ -34,8 +36,9 @@ def choose_vocabulary(
     if not why:
         whole, phases = Settings.model_validate(settings.values), phases_of(settings.values)
         _, own = pretrained.find_model_tokenizer(origin.saved.location, phases[0], group)
-        files = merged(list_files(phases[0].data, group, [whole.output_dir], "held-out"))
-        if own.model_type != "wordpiece" or any(file.is_prepared or file.is_shard for file in files):
+        files, *others = (merged(training_files(each, group, [whole.output_dir])) for each in phases)
+        others += evaluation_files(whole.eval_data, phases[0], group, [whole.output_dir])
+        if own.model_type != "wordpiece" or any(file.is_prepared or file.is_shard for file in chain(files, *others)):
             why = "only a WordPiece is replaced unasked, and only on raw text"
         else:
             words, split = group.on_root(lambda: _fit(own, sample_text(files, phases[0])))
@@ -55,7 +58,7 @@ def _tied_to_its_own(settings: OpenSettings, config: ModelConfig, origin: Origin
         return "a model of this size loses more by a new one than a short run restores"
     if settings.values["teacher"]:
         return "the teacher must share it"
-    if config.sentence_files or settings.values["model"] or settings.values["objective"].startswith("rtd"):
+    if config.sentence_files or settings.values["model"] or not is_masked_words(settings.values):
         return "a new one is known to help only masked-word training of a plain encoder in its own shape"
     if holds_our_tokenizer(Path(origin.saved.location)):
         return "the model is continued from an earlier run"
@@ -63,10 +66,10 @@ def _tied_to_its_own(settings: OpenSettings, config: ModelConfig, origin: Origin
 
 
 def _fit(tokenizer: Tokenizer, sample: list[str]) -> tuple[int, float]:
-    """The sample's words, and the share of its tokens that continue a word."""
+    """The sample's words, and the share of its tokens that continue a word or are unknown."""
     ids, _ = tokenizer.encode_flat(sample[:_BLOCKS])
-    continuing = len(ids) - int(tokenizer.word_starts(ids.astype(int)).sum())
-    return sum(block.count(" ") for block in sample), continuing / max(1, len(ids))
+    misfits = int((~tokenizer.word_starts(ids.astype(int)) | (ids == tokenizer.unk_id)).sum())
+    return sum(block.count(" ") for block in sample), misfits / max(1, len(ids))
 
 
 def _judged(words: int, split: float, tokens: float) -> tuple[bool, str]:
@@ -76,5 +79,5 @@ def _judged(words: int, split: float, tokens: float) -> tuple[bool, str]:
     if 0 < tokens < _LEAST_TOKENS:
         return False, f"a new one needs a run of {_LEAST_TOKENS:,} tokens"
     if split < _LEAST_SPLIT:
-        return False, f"it suits the text, of whose tokens only {split:.0%} continue a word"
-    return True, f"the model is small, and {split:.0%} of its tokens for this text continue a word"
+        return False, f"it suits the text, of whose tokens only {split:.0%} continue a word or are unknown"
+    return True, f"the model is small, and {split:.0%} of its tokens for this text continue a word or are unknown"
