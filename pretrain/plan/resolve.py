@@ -114,7 +114,7 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
     else:
         config = model_config.new_config(first, origin, group)
     model_config.require_room_to_train(config, first.zero, device, group)
-    in_model = group.on_root(lambda: list(named_values(first.model))) if first.model and not stored else []
+    in_model = group.on_root(lambda: list(named_values(str(first.model)))) if first.model and not stored else []
     chosen = OpenSettings.of(values, request, in_model)
     if not stored:
         if "objective" not in given:
