@@ -138,7 +138,18 @@ def test_a_grown_model_repeats_and_its_copies_learn_apart(text, tmp_path):
 def test_the_tiny_published_bert_learns_2048_positions_in_200_steps(tmp_path, figure):
     books, name = shared("data/gutenberg"), hub_model(TINY_BERT)
     held_out, run = books / "austen-persuasion.txt", tmp_path / "run"
-    flags = ["--init-from", name, "--data", books, "--document-break", "file", "--eval-data", held_out]
+    flags = [
+        "--config",
+        "classic",
+        "--init-from",
+        name,
+        "--data",
+        books,
+        "--document-break",
+        "file",
+        "--eval-data",
+        held_out,
+    ]
     flags += ["--max-positions", 2048, "--max-seq-length", 2048, "--global-batch-size", 1, "--eval-samples", 2]
     cli(*flags, "--max-steps", 1, "--learning-rate", 0, "--output-dir", tmp_path / "start")
     assert torch.equal(stock(tmp_path / "start/model")(IDS).logits, stock(name)(IDS).logits)
@@ -160,6 +171,7 @@ def test_the_tiny_published_bert_learns_2048_positions_in_200_steps(tmp_path, fi
 def test_a_new_tokenizer_does_better_in_200_steps_than_random_vectors_in_600(tmp_path, monkeypatch, figure):
     flags = ["--init-from", hub_model(TINY_BERT), "--data", shared("data/biomedical"), "--new-tokenizer"]
     flags += ["--vocab-size", 8192, "--global-batch-size", 8, "--eval-samples", 256, "--eval-every", 600]
+    flags += ["--config", "classic"]
     cli(*flags, "--max-steps", 200, "--output-dir", tmp_path / "ours")
 
     def random(table, is_shared, *_):  # the shared tokens and the calibrated bias stay, to make it a hard rival

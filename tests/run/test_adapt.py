@@ -170,6 +170,7 @@ def test_a_published_model_still_fills_masks_in_stock_transformers(name, corpus,
 @pytest.mark.long
 def test_two_ranks_continue_a_cached_hub_model_offline(corpus, tmp_path):
     flags = ["--init-from", hub_model(TINY_BERT), "--data", corpus, *SHORT, "--extend-vocab", 3, "--dropout", 0]
+    flags += ["--sampled-softmax", 0]
     cli(*flags, "--output-dir", tmp_path / "one", "--cache-dir", tmp_path / "first")
     flags += ["--output-dir", tmp_path / "two", "--cache-dir", tmp_path / "second"]
     launch("-m", "pretrain", *flags, ranks=2, env={"HF_HUB_OFFLINE": "1"})

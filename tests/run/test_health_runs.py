@@ -137,7 +137,7 @@ def test_the_demo_on_eight_ranks_is_healthy_however_few_the_cores(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "flags"), [("gutenberg", ["--document-break", "file"]), ("wikitext-2", [])])
 def test_tiny_on_real_text_is_healthy(train, name, flags):
-    assert train("--data", shared(f"data/{name}"), *flags) == "healthy."
+    assert train("--data", shared(f"data/{name}"), *flags, "--max-steps", 400) == "healthy."
 
 
 @pytest.mark.long
@@ -149,4 +149,4 @@ def test_adapting_a_published_model_is_healthy(train):
 
 @pytest.mark.long
 def test_the_published_start_is_excused_for_its_plateau(train):
-    assert "normal for --weight-init bert" in train("--weight-init", "bert", "--max-steps", 300)
+    assert "normal for --weight-init bert" in train("--config", "classic", "--weight-init", "bert", "--max-steps", 300)
