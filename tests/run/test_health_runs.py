@@ -80,7 +80,7 @@ def test_more_masks_in_a_run_that_is_made_longer_are_no_spike(model, train, tmp_
     text = train(*flags, "--max-steps", 30_000, "--stop-at-step", 360)
     rates, losses = (metrics(tmp_path / "run", name) for name in ("mask_rate", "loss"))
     assert rates[299:301] == pytest.approx([0.05, 0.89], abs=0.01) and sum(losses[300:320]) > sum(losses[280:300]) + 10
-    assert "Warning" not in text and "Earlier" not in text
+    assert "spike" not in text and "diverged" not in text
 
 
 def test_a_tiny_corpus_for_many_epochs(model, train, tmp_path):

@@ -107,7 +107,7 @@ def test_rotary_bases_follow_the_phases_across_any_stop(config, tmp_path, monkey
     (shape := tmp_path / "shape.json").write_text(json.dumps(SMALL_MODEL | {"model_type": "modernbert"}))
     phases = [{"max_steps": 3, "global_rope_theta": 5}, {"max_steps": 3, "global_rope_theta": 900}]
     phases.append({"max_steps": 2, "local_rope_theta": 3})
-    more = ["--model", shape, "--fp32", "--eval-every", 3, "--output-dir"]
+    more = ["--model", shape, "--objective", "mlm", "--fp32", "--eval-every", 3, "--output-dir"]
     cli(*config(*phases), *more, whole := tmp_path / "whole")
     saved = [whole / "checkpoints" / "step-00000003", whole / "checkpoints" / "step-00000006", whole / "model"]
     assert list(map(bases, saved)) == [(5, 1e4), (900, 1e4), (900, 3)]
@@ -292,7 +292,8 @@ def test_a_branch_on_other_data_is_a_second_phase(parent, config, texts, tmp_pat
     flags = ["--data", texts[0], "--global-batch-size", 6, "--max-steps", 12, "--output-dir", tmp_path / "branch"]
     for more in (["--stop-at-step", 9], []):
         cli("--branch-from", parent[0] / "checkpoints" / "step-00000008", *flags, *more)
-    phases = config({"max_steps": 8}, {"max_steps": 4, **what_if}, data=[], lr_schedule="constant")
+    as_chosen = dict.fromkeys(["objective", "mask_rate", "learning_rate"])
+    phases = config({"max_steps": 8}, {"max_steps": 4, **what_if}, data=[], lr_schedule="constant", **as_chosen)
     cli(*phases, *parent[1], "--output-dir", tmp_path / "whole")
     assert weights(tmp_path / "branch") == weights(tmp_path / "whole")
     with pytest.raises(UserError, match="--seed 0, not 1"):

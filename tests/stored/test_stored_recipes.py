@@ -36,6 +36,7 @@ def test_a_requeued_job_keeps_the_recipe_that_it_began_with(tmp_path, monkeypatc
 )
 def test_the_corrected_recipes_had_these_values(name, then):
     now = request("--config", name, "--init-from", "run").file.values
-    phases = phases_of(updated(defaults(), recipes.recipe_as_given((recipes.UNRECORDED, {}), name, now)))
+    given = recipes.recipe_as_given((recipes.UNRECORDED, {}), name, now)
+    phases = phases_of(updated(defaults(), given | {"init_from": "run"}))
     assert {setting: [getattr(each, setting) for each in phases] for setting in then} == then
     assert recipes.recipe_as_given(None, name, now) == now

@@ -152,20 +152,20 @@ def test_training_uses_the_models_own_similarity(name, scale, tmp_path):
     assert sum(step().item() for step in steps) == pytest.approx(expected.item(), rel=1e-3)
 
 
-@pytest.mark.parametrize("config", [None, "adapt"])
-def test_the_folder_of_a_run_matches_the_case_of_its_training(config, tmp_path):
+@pytest.mark.parametrize("is_cased", [False, True])
+def test_the_folder_of_a_run_matches_the_case_of_its_training(is_cased, tmp_path):
     model = PROMPTS | {"default_prompt_name": "other", "similarity_fn_name": "dot", "truncate_dim": 8}
     source, run = sentence_model(tmp_path / "source", encoder=LOWER, model=model), tmp_path / "run"
     (tmp_path / "text.txt").write_text(TEXT[:20_000])
     flags = {"max_seq_length": 32, "global_batch_size": 4, "eval_samples": 8, "max_steps": 2, "head_steps": 1}
     flags |= {"init_from": source, "data": tmp_path / "text.txt", "output_dir": run, "device": "cpu"}
-    flags |= {"config": config, "vocab_size": 400} if config else {}
+    flags |= {"new_tokenizer": True, "cased": True, "vocab_size": 400} if is_cased else {}
     pretrain.train(stop_at_step=1, **flags)
     pretrain.train(**flags)
     pretrain.export(run, step=1, output_dir=tmp_path / "export")
 
     text, tokenizer = "The Name is A Value", pretrain.data.load_tokenizer(run)
-    assert tokenizer.lowers_case == (not config)  # the recipe makes a cased vocabulary
+    assert tokenizer.lowers_case == (not is_cased)
     for folder in (run / "model", tmp_path / "export"):
         stock = SentenceTransformer(str(folder), device="cpu")
         assert stock.preprocess([text])["input_ids"][0, 1:-1].tolist() == tokenizer.encode([text])[0].tolist()

@@ -125,19 +125,8 @@ def figures(monkeypatch):
 
 def test_several_runs_are_overlaid_by_tokens(run, small, tmp_path, monkeypatch, report, figures):
     monkeypatch.chdir(tmp_path)
-    cli(
-        *small,
-        "--max-steps",
-        40,
-        "--eval-every",
-        3,
-        "--global-batch-size",
-        4,
-        "--stop-at-step",
-        7,
-        "--output-dir",
-        "_b",
-    )
+    flags = ["--config=classic", "--max-steps", 40, "--eval-every", 3, "--global-batch-size", 4, "--stop-at-step", 7]
+    cli(*small, *flags, "--output-dir", "_b")
     text, folders = report(run.name, "_b"), [run, tmp_path / "_b"]
     assert re.search(r"\nglobal_batch_size +10 +4\n", text) and "\nseed" not in text and "comparable" not in text
     assert [each.get_text() for each in figures[0].legends[0].get_texts()] == [run.name, "_b"]

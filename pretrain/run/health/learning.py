@@ -215,7 +215,7 @@ def _at_unigram(which: str, loss: float, unigram: float, facts: Facts) -> Proble
     else:
         remedy = (
             "Try a third of the --learning-rate with a longer warmup, a larger --global-batch-size or, for a large new "
-            "model, --weight-init corpus with --optimizer muon. See that the data is running text and that the "
+            "model, the default --weight-init and --optimizer. See that the data is running text and that the "
             "tokenizer suits it."
         )
     return Problem(
