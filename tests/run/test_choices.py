@@ -100,6 +100,13 @@ def test_a_run_with_every_choice_open_resumes_and_repeats_exactly(shape, tmp_pat
     assert len(metrics(whole)) >= 40
 
 
+def test_a_run_that_is_made_longer_says_that_its_masks_rise_again(shape, tmp_path, caplog):
+    cli(*shape, "--max-steps", 5, "--output-dir", tmp_path)
+    cli("--max-steps", 500, "--stop-at-step", 6, "--output-dir", tmp_path)
+    rates = metrics(tmp_path, "mask_rate")
+    assert rates[4:] == pytest.approx([0.15, 0.4], abs=0.01) and "The mask rate is redrawn" in caplog.text
+
+
 def test_the_length_is_in_epochs_until_the_text_outgrows_the_model(shape, published, monkeypatch):
     for flags, epochs in ((shape, 10), (published[1], 4)):
         plan = resolved(*flags).plan()

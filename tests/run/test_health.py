@@ -55,6 +55,14 @@ def names(findings):
     return [finding.name for finding in findings]
 
 
+@pytest.mark.parametrize(("later_rate", "is_fault"), [(0.15, True), (0.35, False)])
+def test_a_loss_that_rises_with_the_mask_rate_is_no_spike(later_rate, is_fault):
+    def change(step):
+        return {"mask_rate": later_rate, "mlm_loss": curve(step) + 1.2} if step > 600 else {"mask_rate": 0.15}
+
+    assert bool(watch(rows(change))[0]) == is_fault
+
+
 @pytest.mark.parametrize("tokens", [32, 512, 4096, 4_000_000])
 def test_noise_is_no_fault_at_any_batch_size(tokens):
     assert watch(rows(steps=10_000, tokens=tokens), max_steps=10_000) == ([], [])

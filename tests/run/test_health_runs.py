@@ -74,15 +74,6 @@ def test_a_rate_far_too_low_is_told_once_across_a_resume(model, train, caplog):
     assert warnings(caplog.text) in (["the loss is stuck at step 25"], ["the loss is stuck at step 50"])
 
 
-def test_more_masks_in_a_run_that_is_made_longer_are_no_spike(model, train, tmp_path):
-    flags = [*model, "--mask-rate", 0.9, "--final-mask-rate", 0.05, "--learning-rate", 5e-3]
-    train(*flags, "--max-steps", 300)
-    text = train(*flags, "--max-steps", 30_000, "--stop-at-step", 360)
-    rates, losses = (metrics(tmp_path / "run", name) for name in ("mask_rate", "loss"))
-    assert rates[299:301] == pytest.approx([0.05, 0.89], abs=0.01) and sum(losses[300:320]) > sum(losses[280:300]) + 10
-    assert "spike" not in text and "diverged" not in text
-
-
 def test_a_tiny_corpus_for_many_epochs(model, train, tmp_path):
     from pydoc_data.topics import topics
 
