@@ -48,16 +48,8 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|")
     for model in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            flags = [
-                "--config=classic",
-                "--model",
-                model,
-                "--device",
-                "cpu",
-                "--output-dir",
-                str(Path(folder, "run")),
-                *RUNS[model],
-            ]
+            flags = ["--config=classic", "--model", model, "--device", "cpu", *RUNS[model]]
+            flags += ["--output-dir", str(Path(folder, "run"))]
             output, check_seconds, _ = measure([*command, "check", *flags])
             _, seconds, memory = measure([*command, *flags])
         said_seconds, said_memory = predicted(output, "Time"), predicted(output, "Memory")

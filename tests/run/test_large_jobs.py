@@ -51,7 +51,7 @@ def test_the_wire_holds_the_gradient_at_the_plain_loss_scale_whatever_the_batch(
 @pytest.fixture(scope="module")
 def gradients_of_ranks():
     """[1024, some elements]: each rank has a sample of its own, and the sum is the step's gradient."""
-    job, rows = large_job("--fp32", "--global-batch-size=1", "--max-seq-length=32"), []
+    job, rows = large_job("--config=classic", "--fp32", "--global-batch-size=1", "--max-seq-length=32"), []
     for rank in range(1024):
         rows.append(torch.cat([each.flatten()[::37] for each in gradient(job, job.batches(rank), 1024).values()]))
     return torch.stack(rows)
@@ -69,5 +69,4 @@ def test_the_default_wire_keeps_a_ring_within_half_a_percent(gradients_of_ranks,
         return float((running - parts.double().sum(0)).norm() / parts.double().sum(0).norm())
 
     print(f"{dtype} over {ranks} ranks: {error(dtype):.2%}")
-    assert error(dtype) < 0.005 if sums_well_in(dtype, ranks) else error(dtype) > 0.004
-    assert error(torch.float32) < 1e-5
+    assert sums_well_in(dtype, ranks) == (error(dtype) < 0.005) and error(torch.float32) < 1e-5
