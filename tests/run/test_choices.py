@@ -278,7 +278,7 @@ def test_any_doubt_keeps_the_vocabulary(published, tmp_path, any_text_is_enough)
     )
     cli("prepare", "--tokenizer", narrow[1], "--output-dir", corpus := tmp_path / "corpus")
     cases = {
-        "model of this size": wide,
+        "much smaller model": wide,
         "needs a run of": [*narrow, "--max-steps", 5],
         "words of text": [*narrow, "--data", write_documents(tmp_path / "few.jsonl", prose(8))],
         "suits the text": [*narrow, "--data", known],
@@ -305,6 +305,13 @@ def test_unknown_words_do_not_count_as_fitting(published, tmp_path, any_text_is_
 def test_the_tiny_bert_changes_its_vocabulary_for_biomedical_text_and_not_for_novels(text, is_new):
     values = chosen("--init-from", hub_model(TINY_BERT), "--max-steps", 1000, "--data", shared(f"data/{text}"))
     assert values["new_tokenizer"] == is_new
+
+
+def test_the_demo_shows_accumulation_a_loss_scale_and_a_warmup(tmp_path):
+    said = launch("-m", "pretrain", "--device", "cpu", "--stop-at-step", 3, "--output-dir", tmp_path, ranks=2)
+    first, second, third = metrics(tmp_path, "learning_rate")
+    assert "accumulation 2" in said and "fp16" in said and first < second < third
+    assert metrics(tmp_path, "loss_scale") == [65536] * 3
 
 
 def test_ranks_choose_alike_and_as_one_process_does(published, tmp_path):

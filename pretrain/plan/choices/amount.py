@@ -19,6 +19,10 @@ _FEWEST_STEPS, _SMALLEST_BATCH = 40, 4
 _LARGEST_BATCH = 1 << 22  # tokens, about ModernBERT's
 _FREE_REPEATS = 4
 _DROPOUT = 0.1
+_LEFT_OUT_OF_THE_DEMO = (
+    *("data", "model", "init_from", "phases", *LENGTHS),
+    *("global_batch_size", "gradient_accumulation_steps", "micro_batch_size"),
+)
 # Only the order of magnitude matters: these turn a time budget into tokens before any step has been timed.
 _FLOPS_OF_A_THREAD, _FLOPS_OF_A_GPU, _MOST_TOKENS_OF_A_GPU = 7e10, 1.5e14, 1e6  # in a second
 _WORDS_OF_A_SAMPLED_SOFTMAX, _SHARE_OF_TARGETS = 1024, 0.3
@@ -53,6 +57,9 @@ def choose_amount(
         blend.samples_per_epoch * phase.max_seq_length
         for blend, phase in zip(blends, phases_of(settings.values), strict=True)
     ]
+    if ranks > 1 and settings.are_open(*_LEFT_OUT_OF_THE_DEMO):
+        why = "the demo shows one allreduce after accumulation"
+        settings.choose("accumulation", "2 micro-batches a rank", why, gradient_accumulation_steps=2)
     if not any(settings.values[name] for name in (*LENGTHS, "phases")):
         _choose_length(settings, parameters(config), sizes[0])
     whole, phases = Settings.model_validate(settings.values), phases_of(settings.values)

@@ -39,7 +39,7 @@ def _optimizer(values: Values, config: ModelConfig, origin: Origin | None) -> tu
     if origin.setting("optimizer") == "muon":
         return "muon", "the run that made the model had it"
     if config.hidden_size <= _WIDEST_FOR_MUON:
-        return "muon", "a small model adapts faster with it than with Adam"
+        return "muon", "it gave the best adaptation that is known for so small a model"
     return "adam", "it adapts a model of this size as well as Muon does, in less time"
 
 

@@ -55,7 +55,7 @@ def choose_vocabulary(
 def _tied_to_its_own(settings: OpenSettings, config: ModelConfig, origin: Origin) -> str | None:
     """A reason that needs no look at the text."""
     if origin.config.hidden_size > _WIDEST:
-        return "a model of this size loses more by a new one than a short run restores"
+        return "a new one is known to help only a much smaller model"
     if settings.values["teacher"]:
         return "the teacher must share it"
     if config.sentence_files or settings.values["model"] or not is_masked_words(settings.values):
