@@ -21,7 +21,7 @@ from pretrain.plan.model_config import Origin
 _OF_A_VOCABULARY = ("new_tokenizer", "extend_vocab", "tokenizer", "tokenizer_type", "vocab_size", "keep_whitespace")
 _WIDEST = 128
 _LEAST_WORDS, _LEAST_TOKENS = 500_000, 1_000_000  # of the text, and of the run
-_LEAST_SPLIT = 0.15  # of the tokens continue a word. BERT's vocabulary gives 6% on novels, and 23% on biomedical text
+_LEAST_SPLIT = 0.15  # of the tokens continue a word. BERT's vocabulary gives 7% on a novel, and 22% on biomedical text
 _BLOCKS = 16  # of the sample, that show that share
 
 
