@@ -138,18 +138,8 @@ def test_a_grown_model_repeats_and_its_copies_learn_apart(text, tmp_path):
 def test_the_tiny_published_bert_learns_2048_positions_in_200_steps(tmp_path, figure):
     books, name = shared("data/gutenberg"), hub_model(TINY_BERT)
     held_out, run = books / "austen-persuasion.txt", tmp_path / "run"
-    flags = [
-        "--config",
-        "classic",
-        "--init-from",
-        name,
-        "--data",
-        books,
-        "--document-break",
-        "file",
-        "--eval-data",
-        held_out,
-    ]
+    flags = ["--config=classic", "--init-from", name, "--data", books, "--document-break", "file"]
+    flags += ["--eval-data", held_out]
     flags += ["--max-positions", 2048, "--max-seq-length", 2048, "--global-batch-size", 1, "--eval-samples", 2]
     cli(*flags, "--max-steps", 1, "--learning-rate", 0, "--output-dir", tmp_path / "start")
     assert torch.equal(stock(tmp_path / "start/model")(IDS).logits, stock(name)(IDS).logits)

@@ -69,18 +69,8 @@ def test_the_bare_command_on_8_ranks(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "flags"), [("gutenberg", ["--document-break", "file"]), ("wikitext-2", [])])
 def test_real_corpora_are_learned(tmp_path, name, flags):
-    launch(
-        "-m",
-        "pretrain",
-        "--data",
-        shared(f"data/{name}"),
-        *flags,
-        "--max-steps",
-        400,
-        "--output-dir",
-        tmp_path,
-        ranks=2,
-    )
+    flags = ["--data", shared(f"data/{name}"), *flags, "--max-steps", 400]
+    launch("-m", "pretrain", *flags, "--output-dir", tmp_path, ranks=2)
     assert_learned_and_loads(tmp_path, 0.6)
 
 
