@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pretrain.commands.evaluate import EvaluateResult, evaluate
     from pretrain.commands.export import ExportResult, export
     from pretrain.commands.finetune import FinetuneResult, finetune
+    from pretrain.commands.predict import PredictResult, predict
     from pretrain.commands.prepare import PrepareResult, prepare
     from pretrain.commands.train import TrainResult, train
     from pretrain.trainer import StepResult, Trainer
@@ -27,6 +28,7 @@ __all__ = [
     "ExportResult",
     "FinetuneResult",
     "GlueResult",
+    "PredictResult",
     "PrepareResult",
     "StepResult",
     "TrainResult",
@@ -37,6 +39,7 @@ __all__ = [
     "export",
     "finetune",
     "optim",
+    "predict",
     "prepare",
     "train",
 ]

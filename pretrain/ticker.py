@@ -12,8 +12,8 @@ class Ticker:
         self._unit, self._total, self._done = unit, total, 0
         self._started = self._shown = time.monotonic()
 
-    def tick(self, note: str = "") -> None:
-        self._done += 1
+    def tick(self, note: str = "", count: int = 1) -> None:
+        self._done += count
         now = time.monotonic()
         if now - self._shown >= min(300, max(10, (now - self._started) / 10)):
             self._shown = now

@@ -15,8 +15,9 @@ COMMANDS = {
     "check": "rehearse a run, and say how much time, memory and disk it needs",
     "report": "say whether a run is healthy, or overlay several runs",
     "evaluate": "score a model on masked words, or on minimal pairs",
-    "finetune": "train a model for classes, scores, labels, tags or search, and test it",
+    "finetune": "train a model for classes, scores, labels, tags, answers or search, and test it",
     "compare": "say which models are better on your task, with error bars",
+    "predict": "label, score, tag, answer or embed the rows of new files",
     "export": "write a model for transformers or ONNX Runtime",
 }
 

@@ -31,6 +31,7 @@ from pretrain.run.setup import build_job
 from pretrain.run.supervision.signals import INTERRUPTED, Signals
 from pretrain.run.supervision.watchdog import Watchdog, watch_start_up
 from pretrain.run.trackers.tracker import require_clients, tracking
+from pretrain.run.training_card import write_run_card
 from pretrain.store import checkpoints
 from pretrain.store.files import new_folder, write_json
 from pretrain.store.lock import locked
@@ -130,6 +131,8 @@ def _close_folder(folder: RunFolder, job: Job, evaluator: Evaluator, health: Hea
         with new_folder(folder.model) as temporary:
             save_stock(job.model, temporary, job.saved_config)
             save_tokenizer(job.data.tokenizer, job.model.config, temporary)
+            record = job.record() | {"observers": {"evaluation": evaluator.state.model_dump()}}
+            write_run_card(job.model, record, folder, temporary)
     except SafetensorError as error:
         raise UserError(f"cannot write {folder.model}: {error}; run the command again when there is room") from error
     folder.write_status("finished", step, job.plan.max_steps, eval_before=evaluator.state.before)

@@ -4,9 +4,11 @@ import json
 import math
 import os
 import shutil
+import signal
+import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,25 @@ def _sync_all(folder: Path) -> None:
             path.chmod(readable)
         sync(path)
     sync(folder)
+
+
+@contextmanager
+def before_a_signal(clean_up: Callable[[], None]) -> Iterator[None]:
+    """The command line leaves at once on a signal, without running any `finally`."""
+    previous: dict[int, Any] = {}
+
+    def handle(number: int, _frame: object) -> None:
+        clean_up()
+        signal.signal(number, previous[number])
+        signal.raise_signal(number)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    previous[number] = signal.signal(number, handle)
+                    stack.callback(signal.signal, number, previous[number])
+        yield
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,17 +1,24 @@
-"""The modules that tag words and embed texts. They need only the `Encoder` interface, so they serve every family."""
+"""The modules that score tokens and embed texts. They need only the `Encoder` interface, so they serve every family."""
 
 import dataclasses
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.model import Encoder, Inputs, Ops
+from pretrain.errors import UserError
+from pretrain.model import Encoder, Inputs, ModelConfig, Ops
 from pretrain.model.encoder import WORD_HEAD
+from pretrain.model.io.huggingface import open_stock, stock_head_names, write_folder
 from pretrain.tasks.pooling import Pooling
 
+TAGGING, ANSWERING = "ForTokenClassification", "ForQuestionAnswering"  # the ends of the stock classes' names
+
 _DROPOUTS = ("classifier_dropout", "hidden_dropout_prob", "dropout")  # the first that a config has is its head's
-_TAG_THROUGH_THE_WORD_HEAD = ("modernbert",)  # their stock taggers keep its transform
+_THROUGH_THE_WORD_HEAD = ("modernbert",)  # their stock classes keep its transform
+_ATTEND_TO_THE_QUESTION = ("longformer",)  # their stock classes call the encoder in another way
 
 
 class _OnEncoder(nn.Module):
@@ -19,7 +26,7 @@ class _OnEncoder(nn.Module):
 
     def __init__(self, encoder: Encoder, kept: str | None) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder, self.config = encoder, encoder.config
         dropped = tuple(prefix for prefix, head in encoder.heads.items() if head != kept)
         self._unused = {
             name
@@ -31,49 +38,86 @@ class _OnEncoder(nn.Module):
 
     def stock_weights(self) -> dict[str, Tensor]:
         weights = self.encoder.state_dict()
-        return {self.encoder.config.stock_name(name): weights[name] for name in weights if name not in self._unused}
+        return {self.config.stock_name(name): weights[name] for name in weights if name not in self._unused}
 
 
 class Tagger(_OnEncoder):
-    """As `transformers`' ...ForTokenClassification, at the targets alone."""
+    """As the stock class for `task`, at the targets alone."""
 
-    def __init__(self, encoder: Encoder, tags: int, seed: int) -> None:
+    def __init__(self, encoder: Encoder, outputs: int, seed: int, task: str = TAGGING) -> None:
         config = encoder.config
-        transforms = config.model_type in _TAG_THROUGH_THE_WORD_HEAD
+        transforms = config.model_type in _THROUGH_THE_WORD_HEAD
         super().__init__(encoder, WORD_HEAD if transforms else None)
-        self._transforms = transforms
-        self._dropout = next((rate for name in _DROPOUTS if (rate := getattr(config, name, None)) is not None), 0.0)
-        self.out = nn.utils.skip_init(nn.Linear, config.hidden_size, tags)
+        self.task, self._transforms, self._out_name = task, transforms, _output_layer(config, task)
+        names = _DROPOUTS if task == TAGGING or transforms else ("qa_dropout",)
+        self._dropout = next((rate for name in names if (rate := getattr(config, name, None)) is not None), 0.0)
+        self.out = nn.utils.skip_init(nn.Linear, config.hidden_size, outputs)
         nn.init.normal_(self.out.weight, std=config.initializer_range, generator=torch.Generator().manual_seed(seed))
         nn.init.zeros_(self.out.bias)
 
     def forward(self, inputs: Inputs, ops: Ops) -> Tensor:
-        """[targets, tags]"""
-        hidden = self.encoder(inputs, ops).index_select(0, inputs.target_rows)
+        """[targets, outputs]"""
+        return self.head(self.encoder(inputs, ops).index_select(0, inputs.target_rows), ops)
+
+    def head(self, hidden: Tensor, ops: Ops) -> Tensor:
         if self._transforms:
             hidden = self.encoder.transform(hidden, ops)
         return ops.linear(ops.dropout(hidden, self._dropout * self.training), self.out).float()
 
     def stock_weights(self) -> dict[str, Tensor]:
-        return {**super().stock_weights(), **self.out.state_dict(prefix="classifier.")}
+        return {**super().stock_weights(), **self.out.state_dict(prefix=f"{self._out_name}.")}
+
+    def write(self, folder: Path, **entries: Any) -> None:
+        kind = self.config.stock_class(self.task)
+        write_folder(folder, self.config, self.stock_weights(), architectures=[kind], **entries)
+
+    def load(self, source: str) -> None:
+        """Copy in the weights of such a stock model."""
+        stock, absent, _ = open_stock(self.config.stock_class(self.task), source)
+        theirs, ours = stock.state_dict(), self.stock_weights()
+        if missing := [name for name in ours if name in absent or name not in theirs]:
+            raise UserError(f"{source} lacks {len(missing)} of its model's weights, such as {missing[0]}")
+        for name, tensor in ours.items():
+            tensor.copy_(theirs[name])
+
+
+def _output_layer(config: ModelConfig, task: str) -> str:
+    """Its name in the stock class, whose head must be that one layer."""
+    if config.on_fast_path:
+        return "classifier" if task == TAGGING or config.model_type in _THROUGH_THE_WORD_HEAD else "qa_outputs"
+    layers = {name.rpartition(".")[0] for name in stock_head_names(config, task)}
+    if len(layers) > 1 or (task == ANSWERING and config.model_type in _ATTEND_TO_THE_QUESTION):
+        raise UserError(f"{config.stock_class(task)} is more than one layer on its encoder, which is not supported")
+    return layers.pop()
 
 
 class Embedder(_OnEncoder):
-    """A text's vector: the mean of its tokens' or, with the mode "cls", its first token's."""
+    """A text's vector, as sentence-transformers' `encode` gives it."""
 
     def __init__(self, encoder: Encoder, pooling: Pooling) -> None:
         super().__init__(encoder, None)
-        self.width, self.pooling = min(filter(None, [pooling.width, encoder.config.hidden_size])), pooling
+        self.pooling = pooling
+        self.dense = nn.ModuleList(nn.Linear(inputs, outputs, bias) for inputs, outputs, bias, _ in pooling.dense)
+        whole = pooling.dense[-1][1] if pooling.dense else encoder.config.hidden_size
+        self.width = min(whole, pooling.width or whole)
         # The pooler is saved as it came, since AutoModel would warn of its absence.
         self._unused = {name for name in self._unused if ".pooler." not in name}
 
     def forward(self, inputs: Inputs, ops: Ops) -> Tensor:
-        """[sequences, width], for `Pooling.similarities`. As in the stock library, they are normalized and then cut."""
+        """[sequences, width]"""
         if self.pooling.mode == "cls":
-            vectors = self.encoder(inputs, ops).index_select(0, inputs.first_rows).float()
-        else:
-            hidden = self.encoder(dataclasses.replace(inputs, read=None), ops).float()
-            vectors = torch.segment_reduce(hidden, "mean", offsets=inputs.all_layout.offsets[0], unsafe=True)
-        if self.pooling.similarity == "cosine":
-            return F.normalize(vectors[:, : self.width])
-        return (F.normalize(vectors) if self.pooling.normalizes else vectors)[:, : self.width]
+            return self.head(self.encoder(inputs, ops).index_select(0, inputs.first_rows).float())
+        hidden = self.encoder(dataclasses.replace(inputs, read=None), ops).float()
+        return self.head(
+            torch.segment_reduce(hidden, self.pooling.mode, offsets=inputs.all_layout.offsets[0], unsafe=True)
+        )
+
+    def head(self, pooled: Tensor) -> Tensor:
+        """As in the stock library, vectors are normalized and then cut."""
+        for layer, (*_, activation) in zip(self.dense, self.pooling.dense, strict=True):
+            pooled = getattr(nn, activation)()(layer(pooled)).float()
+        return (F.normalize(pooled) if self.pooling.normalizes else pooled)[:, : self.width]
+
+    def write(self, folder: Path) -> None:
+        """The encoder alone."""
+        write_folder(folder, self.config, self.stock_weights(), architectures=[self.config.stock_class("Model")])

@@ -1,19 +1,25 @@
 """How a text becomes one vector, and how two are compared, as a sentence-transformers folder states it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.errors import UserError
 from pretrain.model.io import sentence_transformers as stock
 
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid")  # of `torch.nn`
+
 
 @dataclass(frozen=True)
 class Pooling:
-    mode: str = "mean"  # or "cls"
+    mode: str = "mean"  # or "cls" or "max"
     query_prompt: str = ""
     passage_prompt: str = ""
     max_length: int | None = None
@@ -23,6 +29,11 @@ class Pooling:
     width: int | None = None  # how many of a vector's first values are used
     similarity: str = "cosine"
     pools_prompt: bool = True
+    default_prompt: str = ""  # for a text that is named neither a query nor a passage
+    dense: Sequence[tuple[int, int, bool, str]] = ()  # layers after the pooling: inputs, outputs, bias, activation
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dense", tuple(map(tuple, self.dense)))  # between ranks it travels as JSON
 
     @property
     def scale(self) -> float:
@@ -34,20 +45,25 @@ class Pooling:
         query, passage = (length and min(length, most) for length in (self.query_length, self.passage_length))
         return replace(self, query_length=query, passage_length=passage)
 
+    def comparable(self, vectors: Tensor) -> Tensor:
+        """An `Embedder`'s vectors, as `similarities` takes them."""
+        return F.normalize(vectors) if self.similarity == "cosine" else vectors
+
     def similarities(self, queries: Tensor, passages: Tensor) -> Tensor:
-        """[queries, passages], of an `Embedder`'s vectors."""
+        """[queries, passages]"""
         if self.similarity in ("cosine", "dot"):
             return queries @ passages.T
         return -torch.cdist(queries, passages, p=2 if self.similarity == "euclidean" else 1)
 
 
-def read_pooling(files: stock.Files, location: str) -> Pooling:
+def read_pooling(files: stock.Files, location: str, trains: bool = True) -> Pooling:
+    """A model that only embeds may also pool by the maximum, and have Dense modules."""
     if not files:
         return Pooling()
     setup, length = stock.parse_setup(files, location), stock.length_in(files)
     if setup.overrides:
         raise UserError(
-            f"{location} sets {setup.overrides[0]} in its {stock.ENCODER}, which --task search cannot follow: "
+            f"{location} sets {setup.overrides[0]} in its {stock.ENCODER}, which cannot be followed: "
             "give a copy of the folder without that setting"
         )
     if stock.is_cross_encoder(files):
@@ -60,14 +76,17 @@ def read_pooling(files: stock.Files, location: str) -> Pooling:
     )
     if not (query or passage):  # such a model is used through `encode`, which gives every text the default prompt
         query = passage = setup.default_prompt
-    lacking = [f"a {name} module" for name in setup.modules if name not in ("Transformer", "Pooling", "Normalize")]
-    if setup.pooling not in (("mean",), ("cls",)):
+    dense = [] if trains else stock.dense_settings(files, location)
+    usual = ("Transformer", "Pooling", *["Dense"] * len(dense), "Normalize")
+    lacking = [f"a {name} module" for name, wanted in zip_longest(setup.modules, usual) if name not in (wanted, None)]
+    if setup.pooling not in (("mean",), ("cls",), *[("max",)] * (not trains)):
         lacking.append(f"{' and '.join(setup.pooling) or 'no'} pooling")
     if (query or passage) and not setup.pools_prompt:
         lacking.append("pooling that leaves its prompt out")
     if lacking:
+        limit = "and --task search pools by the mean or the first token alone" if trains else "which is not supported"
         raise UserError(
-            f"{location} has {lacking[0]}, and --task search pools by the mean or the first token alone: "
+            f"{location} has {lacking[0]}, {limit}: "
             "to use its encoder with the mean, give a copy of the folder without modules.json"
         )
     return Pooling(
@@ -81,7 +100,19 @@ def read_pooling(files: stock.Files, location: str) -> Pooling:
         width=setup.truncate_dim,
         similarity=setup.similarity,
         pools_prompt=setup.pools_prompt,
+        default_prompt=setup.default_prompt,
+        dense=tuple(_dense_layer(each, location) for each in dense),
     )
+
+
+def _dense_layer(settings: dict[str, Any], location: str) -> tuple[int, int, bool, str]:
+    sizes = [settings.get(name) for name in ("in_features", "out_features")]
+    activation = str(settings.get("activation_function", "Tanh")).rpartition(".")[2]
+    is_plain = not settings.get("use_residual") and settings.get("module_input_name") in (None, "sentence_embedding")
+    inputs, outputs = (size if type(size) is int and 0 < size <= 1 << 15 else 0 for size in sizes)
+    if not (inputs and outputs and is_plain and activation in _ACTIVATIONS):
+        raise UserError(f"{location} has a Dense module that is not one layer with {', '.join(_ACTIVATIONS)} after it")
+    return inputs, outputs, bool(settings.get("bias", True)), activation
 
 
 def write_pooling(folder: Path, pooling: Pooling, width: int, max_length: int, kept: stock.Files | None = None) -> None:

@@ -1,12 +1,9 @@
 """Rounding for JSON results, and output files that are written atomically and never replace another file."""
 
-import csv
-import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -43,27 +40,9 @@ def new_file(path: Path) -> Iterator[Path]:
     path = path.expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with files.new_file(path) as scratch:
+        with files.new_file(path) as scratch, files.before_a_signal(lambda: scratch.unlink(missing_ok=True)):
             yield scratch
             if os.path.lexists(path):
                 raise UserError(f"something else has meanwhile written {path}: choose another name")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    """As JSON Lines or, for a .csv or .tsv file, as a table whose cells hold lists as JSON."""
-    separator = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
-    with new_file(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        if separator is None:
-            file.writelines(f"{_json(row)}\n" for row in rows)
-            return
-        first = next(rows := iter(rows))
-        writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-        writer.writerow(first)
-        for row in chain([first], rows):
-            writer.writerow(_json(cell) if isinstance(cell, list | tuple) else cell for cell in row.values())
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)

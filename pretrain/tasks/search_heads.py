@@ -8,27 +8,34 @@ import numpy as np
 from torch import Tensor
 
 from pretrain.model.classifier import Classifier
-from pretrain.model.io.huggingface import save_stock, write_folder
+from pretrain.model.io.huggingface import save_stock
 from pretrain.model.io.sentence_transformers import with_case, with_length
+from pretrain.parallel import Group
 from pretrain.tasks.encoding import EncodedTexts
 from pretrain.tasks.heads import Head
 from pretrain.tasks.networks import Embedder
+from pretrain.tasks.onnx_network import OnnxNetwork
 from pretrain.tasks.pooling import write_pooling
 from pretrain.tasks.runner import Runner
+from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
+from pretrain.tasks.text_setup import TextSetup
 from pretrain.ticker import Ticker
 
 
 class SearchHead(Head):
     """A cross-encoder keeps its own head. Any other model pools its outputs into a vector."""
 
-    embeds_texts = True
+    labels = ()
 
-    def encode_both(self, queries: Sequence[str], passages: Sequence[str], start: Start) -> EncodedTexts:
+    def start(self, location: str, settings: TaskSettings, group: Group) -> Start:
+        return Start(location, settings, group, embeds_texts=True)
+
+    def encode_both(self, queries: Sequence[str], passages: Sequence[str], setup: TextSetup) -> EncodedTexts:
         """The queries and then the passages, each with the prompt and the length of its kind."""
-        own = start.pooling
-        first = self.encode([[own.query_prompt + text] for text in queries], start.with_length(own.query_length))
-        last = self.encode([[own.passage_prompt + text] for text in passages], start.with_length(own.passage_length))
+        own = setup.pooling
+        first = self.encode([[own.query_prompt + text] for text in queries], setup.with_length(own.query_length))
+        last = self.encode([[own.passage_prompt + text] for text in passages], setup.with_length(own.passage_length))
         return replace(
             first,
             ids=np.concatenate([first.ids, last.ids]),
@@ -43,7 +50,7 @@ class SearchHead(Head):
 
     def predict(self, run: Runner, texts: EncodedTexts) -> Tensor:
         """[texts, width]: an embedder's vectors."""
-        assert isinstance(run.model, Embedder)
+        assert isinstance(run.model, Embedder | OnnxNetwork)
         ticker = Ticker("micro-batch", len(run.split(texts, np.arange(0, len(texts), run.group.size))))
 
         def counted(vectors: Tensor) -> Tensor:
@@ -52,13 +59,13 @@ class SearchHead(Head):
 
         return run.outputs(texts, run.model.width, counted)
 
-    def _write_model(self, model: Embedder | Classifier, start: Start, folder: Path) -> None:
-        config = start.config
+    def write_model(self, model: Embedder | Classifier, setup: TextSetup, folder: Path) -> None:
+        config = setup.config
         if isinstance(model, Embedder):
-            write_folder(folder, config, model.stock_weights(), architectures=[config.stock_class("Model")])
-            kept = with_case(config.sentence_files, start.tokenizer.lowers_case)
-            write_pooling(folder, start.pooling, config.hidden_size, start.max_length, kept)
+            model.write(folder)
+            kept = with_case(config.sentence_files, setup.tokenizer.lowers_case)
+            write_pooling(folder, setup.pooling, config.hidden_size, setup.max_length, kept)
             return
         if files := model.config.sentence_files:
-            model.config = model.config.model_copy(update={"sentence_files": with_length(files, start.max_length)})
+            model.config = model.config.model_copy(update={"sentence_files": with_length(files, setup.max_length)})
         save_stock(model, folder)

@@ -6,26 +6,19 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from pretrain.config.saved_model import ReadingSettings, as_in_training
+from pretrain.config.section import Section
 from pretrain.config.settings import flag
 
 
-class LabelledDataSettings(ReadingSettings):
-    """Labelled examples"""
+class ColumnSettings(Section):
+    """Columns of labelled files"""
 
-    train: Path | None = None
-    """The examples to learn from: a TSV, CSV, JSON Lines, Parquet, CoNLL or SQuAD file, or a BEIR folder."""
-    dev: Path | None = None
-    """Examples that choose the learning rate, and which seed's model is saved."""
-    test: Path | None = None
-    """The examples to score, with the same columns. Of a BEIR folder, each flag reads the qrels of its name."""
-    task: Literal["classes", "score", "labels", "tags", "search"] | None = None
-    """A class, a score or several labels for each text, a tag for each word, or a passage for each query.
-    Default: what the file looks like."""
     text_column: tuple[str, ...] = Field(default=(), max_length=2)
-    """The column of the text or the words, or the two of a pair or of a query and its passage. Default: by name."""
+    """The column of the text or the words, or two: of a pair, a question and its context, or a query and its passage.
+    Default: by name."""
     label_column: str | None = None
-    """The column that holds the class, the score, the labels, the tags or the relevance. With `none`, a search has no
-    grades. Default: found by name."""
+    """The column that holds the class, the score, the labels, the tags, the spans, the answers or the relevance. With
+    `none`, a search has no grades. Default: found by name."""
     verdict_column: str | None = None
     """The column that says accept, reject or ignore, or `none`. Rejected and ignored rows are left out.
     Default: `answer`, if it holds these words."""
@@ -34,10 +27,30 @@ class LabelledDataSettings(ReadingSettings):
     tag_names: tuple[str, ...] = ()
     """What the tags 0, 1, 2... stand for, in files that have numbers for tags."""
 
+
+class LabelledDataSettings(ColumnSettings, ReadingSettings):
+    """Labelled examples"""
+
+    train: Path | None = None
+    """The examples to learn from: a table, a CoNLL, SQuAD or fastText file, a labelling tool's export or a folder."""
+    dev: Path | None = None
+    """Examples that choose the learning rate, and which seed's model is saved."""
+    test: Path | None = None
+    """The examples to score, with the same columns. Of a BEIR folder, each flag reads the qrels of its name.
+    Default: a part of --train, which is held out."""
+    task: Literal["classes", "score", "labels", "tags", "answers", "search"] | None = None
+    """A class, a score or several labels for each text, a tag for each word, an answer in a context for each
+    question, or a passage for each query. Default: what the file looks like."""
+
     @property
     def files(self) -> dict[str, Path]:
         """Those that are given, the one to learn from first."""
         return {name: path.expanduser() for name in ("train", "dev", "test") if (path := getattr(self, name))}
+
+    @property
+    def first(self) -> str:
+        """The split whose file shows the task, its columns and its labels."""
+        return next(iter(self.files))
 
 
 class TaskSettings(LabelledDataSettings):
@@ -46,9 +59,10 @@ class TaskSettings(LabelledDataSettings):
     alternatives: ClassVar = (("learning_rate", "learning_rates"),)
 
     max_seq_length: Annotated[int, Field(ge=8, le=65_536)] | None = None
-    """Longer texts are cut, and counted; tagged sentences are read in windows. Default: the model's, up to 512."""
+    """Longer texts are cut, and counted; tagged sentences and questions' contexts are read in windows.
+    Default: the model's, up to 512, or for answers 384."""
     epochs: float = Field(default=3.0, ge=0, le=10_000)
-    """Passes over the training examples. With 0, --task search only scores, and needs no --train."""
+    """Passes over the training examples. With 0, a model for search or answers is only scored, and needs no --train."""
     global_batch_size: int = Field(default=32, gt=0, le=2**20)
     """Examples in a step, over all ranks and micro-batches."""
     micro_batch_size: PositiveInt | None = None
@@ -95,9 +109,8 @@ class TaskSettings(LabelledDataSettings):
         return [flag(name) for name in sorted(self.model_fields_set & own - in_scoring)]
 
     def _check_files(self) -> None:
-        for name in ("test", "train") if self.epochs else ("test",):
-            if getattr(self, name) is None:
-                raise ValueError(f"{flag(name)} is required")
+        if getattr(self, name := "train" if self.epochs else "test") is None:
+            raise ValueError(f"{flag(name)} is required")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

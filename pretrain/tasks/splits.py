@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
 
@@ -21,7 +21,7 @@ _Keys = list[list[Hashable]]  # for each example. Two examples that share a key 
 
 
 def separate(task: Task, settings: TaskSettings) -> Splits:
-    """The task's splits, with copies in one group, with what has been seen marked, and with a dev part if needed."""
+    """The task's splits, with copies in one group, with what has been seen marked, and parts held out as needed."""
     texts = {name: task.questions(examples) for name, examples in task.splits.items()}
     numbers = number_texts(text for split in texts.values() for text in chain(*chain(*split)))
 
@@ -35,6 +35,10 @@ def separate(task: Task, settings: TaskSettings) -> Splits:
 
     splits = {name: _grouped(examples, keys_of(name, numbers.related)) for name, examples in task.splits.items()}
     keys = {name: copy_keys(name) for name in splits}
+    if "test" not in splits:
+        held = _hold_out(task, splits["train"], settings, "--test")
+        keys |= {name: list(compress(keys["train"], rows)) for name, rows in (("train", ~held), ("test", held))}
+        splits |= {"train": splits["train"].take(~held), "test": _part(splits["train"], held)}
     trained = keys["train"] if settings.epochs else []
     splits["test"] = replace(splits["test"], seen=_rows_in(keys["test"], trained))
     if "dev" in splits:
@@ -50,18 +54,16 @@ def separate(task: Task, settings: TaskSettings) -> Splits:
             )
     elif settings.tunes:
         train = splits["train"]
-        if not (held := _held_out(train.shuffled_groups(), task.kinds(train))).any():
-            raise UserError(
-                f"{settings.train} has too few different examples to hold a part out: give --dev or --learning-rate"
-            )
-        splits = {"train": train.take(~held), "dev": train.take(held), "test": splits["test"]}
+        held = _hold_out(task, train, settings, "--dev or --learning-rate")
+        splits = {"train": train.take(~held), "dev": _part(train, held), "test": splits["test"]}
     _report(splits, settings)
     return splits
 
 
 def sizes(splits: Splits) -> dict[str, int]:
-    """For a result: the examples of each split, and how many of them have been seen in another."""
+    """For a result: the examples of each split, how many have been seen in another, and the spans that do not fit."""
     examples = {f"{name}_examples": len(each) for name, each in splits.items()}
+    examples |= {f"{name}_unaligned": each.unaligned for name, each in splits.items() if each.unaligned is not None}
     return examples | {f"{name}_seen": len(each.seen) for name, each in splits.items() if name != "train"}
 
 
@@ -73,6 +75,17 @@ def _grouped(examples: Examples, keys: _Keys) -> Examples:
 def _rows_in(keys: _Keys, others: _Keys) -> list[int]:
     known = set(chain.from_iterable(others))
     return [row for row, own in enumerate(keys) if not known.isdisjoint(own)]
+
+
+def _part(train: Examples, held: Flags) -> Examples:
+    """What does not fit is counted for the file, under --train."""
+    return replace(train.take(held), unaligned=None)
+
+
+def _hold_out(task: Task, train: Examples, settings: TaskSettings, flags: str) -> Flags:
+    if not (held := _held_out(train.shuffled_groups(), task.kinds(train))).any():
+        raise UserError(f"{settings.train} has too few different examples to hold a part out: give {flags}")
+    return held
 
 
 def _held_out(groups: Ints, kinds: Sequence[Collection[Hashable]]) -> Flags:
@@ -95,7 +108,8 @@ def _held_out(groups: Ints, kinds: Sequence[Collection[Hashable]]) -> Flags:
 
 
 def _report(splits: Splits, settings: TaskSettings) -> None:
-    uses = {"train": "to train on", "dev": "for --dev" if settings.dev else "held out as dev", "test": "to test"}
+    uses = {"train": "to train on", "dev": "for --dev" if settings.dev else "held out as dev"}
+    uses["test"] = "to test" if settings.test else "held out to test"
     log.info("Data     %s", ", ".join(f"{len(each):,} examples {uses[name]}" for name, each in splits.items()))
     for name, examples in splits.items():
         seen, rest = len(examples.seen), len(examples) - len(examples.seen)

@@ -1,6 +1,5 @@
 """The pretrained model that fine-tunes start from. It is read once, since a live run may delete its checkpoint."""
 
-import copy
 import logging
 from dataclasses import asdict
 from functools import cached_property
@@ -20,16 +19,19 @@ from pretrain.model.size import require_room
 from pretrain.parallel import Group
 from pretrain.tasks.pooling import Pooling, read_pooling
 from pretrain.tasks.settings import TaskSettings
+from pretrain.tasks.text_setup import AnswerLimits, TextSetup
 
 log = logging.getLogger(__name__)
 
 
-class Start:
+class Start(TextSetup):
     """Collective. Only rank 0 holds the weights."""
 
-    def __init__(self, location: str, settings: TaskSettings, group: Group, embeds_texts: bool = False) -> None:
-        self.location = location
-        self.config = config = pretrained.open_config(location, group).with_dropout(settings.dropout)
+    def __init__(
+        self, location: str, settings: TaskSettings, group: Group, embeds_texts: bool = False, usual_length: int = 512
+    ) -> None:
+        """With `embeds_texts`, a sentence-transformers model's pooling, prompts and length apply."""
+        config = pretrained.open_config(location, group).with_dropout(settings.dropout)
         trains_on_cpu = settings.epochs and (settings.device == "cpu" or not torch.cuda.is_available())
         require_room(config, group, copies=4 if trains_on_cpu else 1, more_on_root=1)  # with gradients and two moments
         is_cross_encoder = embeds_texts and group.on_root(
@@ -42,10 +44,12 @@ class Start:
                 return Pooling(max_length=tokenizer_length(location))
             return read_pooling(files, location).within(settings.max_seq_length or config.max_length)
 
-        self.pooling = Pooling(**group.on_root(lambda: asdict(pooling()))) if embeds_texts else Pooling()
-        usual = min(self.pooling.max_length or 512, config.max_length)
-        self.max_length = pretrained.check_length(config, settings.max_seq_length or usual)
-        _, self.tokenizer = pretrained.open_tokenizer(config, location, settings, group)
+        own = Pooling(**group.on_root(lambda: asdict(pooling()))) if embeds_texts else Pooling()
+        usual = min(own.max_length or usual_length, config.max_length)
+        length = pretrained.check_length(config, settings.max_seq_length or usual)
+        _, tokenizer = pretrained.open_tokenizer(config, location, settings, group)
+        super().__init__(location, config, tokenizer, length, own, is_cross_encoder)
+        self.output_layer: dict[str, torch.Tensor] = {}  # of a head that goes on from the model's own
         self.cross_encoder: Classifier | None = None  # which is scored as it is, and never trained
         self.missing: list[str] = []  # weights of heads, by name
         model: Encoder | Classifier
@@ -67,12 +71,6 @@ class Start:
         model.load_state_dict(self._weights, strict=False)
         return model
 
-    def with_length(self, length: int | None) -> "Start":
-        """The same, for texts that are cut at a length of their own."""
-        start = copy.copy(self)
-        start.max_length = length or self.max_length
-        return start
-
     @cached_property
     def fingerprint(self) -> str:
         """On rank 0, a hash of the model's content, wherever it was read from."""
@@ -81,7 +79,9 @@ class Start:
         )
         if self.pooling != Pooling():
             content.update(repr(self.pooling).encode())
-        for name, tensor in self._weights.items():
+        if self.answer_limits != AnswerLimits():
+            content.update(repr(self.answer_limits).encode())
+        for name, tensor in (self._weights | self.output_layer).items():
             content.update(name.encode())
             content.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
         return content.hexdigest()

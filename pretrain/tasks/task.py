@@ -17,7 +17,7 @@ from pretrain.tasks.heads import Head
 from pretrain.tasks.metrics import Metric, Statistics
 from pretrain.tasks.read.examples import Examples, Splits
 from pretrain.tasks.runner import Runner
-from pretrain.tasks.start import Start
+from pretrain.tasks.text_setup import TextSetup
 
 MicroBatch = Callable[[], Tensor]  # runs the forward pass, and returns this part of the step's loss
 
@@ -47,7 +47,7 @@ class Task(ABC):
             raise UserError(f"--metric {name}: this task has {', '.join(by_name)}")
         return by_name[name] if name else self.metrics[0]
 
-    def describe_model(self, start: Start) -> dict[str, Any]:
+    def describe_model(self, setup: TextSetup) -> dict[str, Any]:
         """What the result says of how this model answers."""
         return {}
 
@@ -63,20 +63,26 @@ class Task(ABC):
         """Each example's classes, labels or tags, of which a held-out part should have its share."""
         return [()] * len(examples)
 
-    def tokenize(self, examples: Examples, start: Start) -> Tokenized:
-        texts = self.head.encode(examples.inputs, start)
+    def tokenize(self, examples: Examples, setup: TextSetup) -> Tokenized:
+        texts = self.head.encode(examples.inputs, setup)
         return Tokenized(texts, self.targets(examples), len(texts))
 
     def micro_batches(self, run: Runner, data: Tokenized, rows: Ints, key: int) -> list[MicroBatch]:
         """Collective. This rank's part of the step that trains on `rows`. `key` names the step, for random choices."""
-        rank, size, weight = run.group.rank, run.group.size, 1 / max(1, len(data.texts.outputs_of(rows)))
+        rank, size, weight = run.group.rank, run.group.size, 1 / max(1, self.loss_terms(data, rows))
 
-        def loss(part: Ints) -> Tensor:
-            targets = run.tensor(data.targets[data.texts.outputs_of(part)])
-            return self.head.loss(run(data.texts, part), targets) * weight
+        def share(part: Ints) -> Tensor:
+            return self.loss(run, data, part) * weight
 
         own = rows[rank * len(rows) // size : (rank + 1) * len(rows) // size]
-        return [partial(loss, part) for part in run.split(data.texts, own)]
+        return [partial(share, part) for part in run.split(data.texts, own)]
+
+    def loss(self, run: Runner, data: Tokenized, rows: Ints) -> Tensor:
+        """A sum of `loss_terms` terms."""
+        return self.head.loss(run(data.texts, rows), run.tensor(data.targets[data.texts.outputs_of(rows)]))
+
+    def loss_terms(self, data: Tokenized, rows: Ints) -> int:
+        return len(data.texts.outputs_of(rows))
 
     def predict(self, run: Runner, data: Tokenized) -> Tensor:
         """Collective."""

@@ -215,6 +215,6 @@ def test_one_huge_line_is_read_in_small_fragments_and_loses_nothing(text, tmp_pa
 
 
 def test_the_built_in_text_repeats_no_paragraph():
-    text = " ".join(documents._built_in_documents())
+    text = " ".join(documents.built_in_documents())
     assert text.count("The standard type hierarchy Below is a list") == 1
     assert text.count("is used for repeated execution as long as") == 1

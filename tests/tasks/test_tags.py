@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 from seqeval.metrics.sequence_labeling import get_entities
 
 from pretrain.data import load_tokenizer
-from pretrain.tasks.encoding import windows
-from pretrain.tasks.kinds.tags import Scheme
+from pretrain.tasks.entities import Scheme
+from pretrain.tasks.windows import listed_words
 from tests.helpers import DEVICES, hub_model, launch, shared
 from tests.published import TINY_BERT, printed, publish
 from tests.tasks.models import EVERY_FAMILY, published
@@ -130,7 +130,7 @@ def tokenizer(tmp_path_factory):
 )
 def test_every_word_is_marked_once_at_its_first_piece_with_context_on_both_sides(tokenizer, sentences, room):
     sentences = [["the", *sentence] for sentence in [*sentences, []]]
-    texts, words = windows(tokenizer, sentences, room), [word for sentence in sentences for word in sentence]
+    texts, words = listed_words(tokenizer, sentences, room), [word for sentence in sentences for word in sentence]
     pieces, marked = tokenizer.encode(words), np.flatnonzero(texts.marks >= 0)
     assert texts.marks[marked].tolist() == [number for number, ids in enumerate(pieces) if len(ids)]
     assert texts.ids[marked].tolist() == [ids[0] for ids in pieces if len(ids)]

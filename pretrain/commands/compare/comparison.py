@@ -27,7 +27,8 @@ from pretrain.store.files import new_file, write_json
 from pretrain.store.locate import SavedModel, agree_on_source
 from pretrain.tasks.fine_tuner import FineTuner
 from pretrain.tasks.metrics import Metric
-from pretrain.tasks.results import rounded, write_rows
+from pretrain.tasks.results import rounded
+from pretrain.tasks.row_files import write_rows
 from pretrain.tasks.splits import sizes
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import Task
@@ -61,7 +62,7 @@ def compare_on(task: Task, saved: Sequence[SavedModel], settings: CompareSetting
     cache, folder = cache_folder(settings.cache_dir, group), settings.output_dir and settings.output_dir.expanduser()
     metric, doubt = task.metric(settings.metric), _doubt(task, settings)
     # All are read, and tokenize the examples, first, so that a bad one does not wait for the others' fine-tunes.
-    starts = [Start(each.location, settings, group, task.head.embeds_texts) for each in saved]
+    starts = [task.head.start(each.location, settings, group) for each in saved]
     group.on_root(lambda: _check_different(starts, settings.models))
     tuners = [FineTuner(task, start, settings, device, group) for start in starts]
     sources = [each.describe() | _in_corpus(each, task, group) for each in saved]
@@ -120,11 +121,11 @@ def _in_corpus(model: SavedModel, task: Task, group: Group) -> dict[str, float]:
 
 def _doubt(task: Task, settings: CompareSettings) -> str | None:
     if len(task.splits["test"].seen) == len(task.splits["test"]):
-        return f"{settings.test} has no example that was not trained on"
+        return f"{settings.test or 'the test'} has no example that was not trained on"
     if settings.epochs and settings.seeds == 1:
         return "one seed cannot show how much seeds differ"
     if task.splits["test"].shuffled_groups().max() + 1 < _FEWEST_GROUPS:
-        return f"{settings.test} has fewer than {_FEWEST_GROUPS} independent examples"
+        return f"{settings.test or 'the test'} has fewer than {_FEWEST_GROUPS} independent examples"
     return None
 
 

@@ -36,6 +36,7 @@ class FinetuneResult(Result):
     accuracy: float | None = None
     majority_accuracy: float | None = None
     f1: float | None = None
+    exact_match: float | None = None
     macro_f1: float | None = None
     precision: float | None = None
     recall: float | None = None
@@ -67,15 +68,20 @@ class FinetuneResult(Result):
     label_column: str | None = None
     label_columns: list[str] | None = None
     max_seq_length: int
+    max_answer_length: int | None = None
     train_examples: int | None = None
     train_truncated: int | None = None
+    train_unaligned: int | None = None
+    """The spans in the file that do not fit its words, or the answers that their contexts lack."""
     dev_examples: int | None = None
     dev_seen: int | None = None
     dev_truncated: int | None = None
+    dev_unaligned: int | None = None
     test_examples: int
     test_seen: int
     """Those that are copies of training examples. The scores leave them out, unless there are no others."""
     test_truncated: int
+    test_unaligned: int | None = None
     test_passages: int | None = None
     ranked_by: str | None = None
     steps: int
@@ -90,7 +96,10 @@ class FinetuneResult(Result):
 
 
 def finetune(model: Model, **settings: Any) -> FinetuneResult:
-    """Train a model on the labelled file `train`, and score it on `test`. See `pretrain finetune --help`."""
+    """Train a model on the labelled file `train`, and score it on `test` or a held-out part.
+
+    See `pretrain finetune --help`.
+    """
     given = from_keywords(FinetuneSettings, settings | {"model": model})
     with call() as group:
         return FinetuneResult(**_run(given, group))

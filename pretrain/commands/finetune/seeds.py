@@ -11,13 +11,16 @@ from pretrain.commands.finetune import FinetuneSettings
 from pretrain.model.io import output_folder
 from pretrain.parallel import Group
 from pretrain.parallel.devices import take_device
-from pretrain.store.lineage import lineage_from, write_lineage
+from pretrain.privacy import public_name
+from pretrain.store.lineage import lineage_from
 from pretrain.store.locate import agree_on_source
 from pretrain.tasks.fine_tuner import FineTuner
 from pretrain.tasks.kinds.table import open_task
-from pretrain.tasks.results import check_new, rounded, write_rows
+from pretrain.tasks.model_card import Card, count_parameters, finetuning_sections
+from pretrain.tasks.record import Record, write_record
+from pretrain.tasks.results import check_new, rounded
+from pretrain.tasks.row_files import write_rows
 from pretrain.tasks.splits import sizes
-from pretrain.tasks.start import Start
 from pretrain.tasks.tuning import tune
 
 log = logging.getLogger(__name__)
@@ -32,7 +35,7 @@ def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, An
     group.on_root(lambda: _check_outputs(settings))
     task = open_task(settings, group)
     metric = task.metric(settings.metric)
-    tuner = FineTuner(task, Start(source.location, settings, group, task.head.embeds_texts), settings, device, group)
+    tuner = FineTuner(task, task.head.start(source.location, settings, group), settings, device, group)
     if tuner.steps:
         rates = " or ".join(
             f"{rate:g}" for rate in settings.learning_rates or [settings.learning_rate or tuner.default_rate]
@@ -66,11 +69,22 @@ def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, An
     result |= {"steps": tuner.steps} | choices[best]
 
     def save_model() -> None:
-        if folder := settings.output_dir:
+        if (folder := settings.output_dir) and fit.model:
             log.info("Saving the model, which scores %s %s", metric.name, rounded(scores[best][metric.name]))
             with output_folder.new_folder(folder) as scratch:
                 task.head.save(fit.model, tuner.start, scratch)
-                write_lineage(scratch, lineage)
+                record = _record(tuner, settings, scores[best], choices[best])
+                write_record(scratch, record)
+                is_reranker = tuner.start.is_cross_encoder
+                card = Card(
+                    name=folder.expanduser().resolve().name,
+                    kind="score" if is_reranker else task.name,
+                    config=tuner.start.config,
+                    lineage=lineage,
+                    parameters=count_parameters(fit.model),
+                    takes_pairs=is_reranker or len(record.text_columns) > 1,
+                )
+                card.write(scratch, finetuning_sections(record))
 
     def save_predictions() -> None:
         if settings.predictions:
@@ -78,6 +92,24 @@ def finetune_each_seed(settings: FinetuneSettings, group: Group) -> dict[str, An
 
     save_all(result, group, save_model, save_predictions)  # in this order, since the file may belong in the folder
     return result
+
+
+def _record(tuner: FineTuner, settings: FinetuneSettings, scores: dict[str, Any], choice: dict[str, Any]) -> Record:
+    task, files = tuner.task, {name: public_name(str(path)) for name, path in settings.files.items()}
+    names = dict.fromkeys([tuner.metric.name, *(each.name for each in task.metrics)])
+    record = Record(
+        task=task.name,
+        text_columns=task.description.get("text_columns", []),
+        test=files.get("test"),
+        test_examples=int(task.splits["test"].scored.sum()),
+        scores={name: rounded(scores[name]) for name in names},
+    )
+    if tuner.steps:
+        record.train, record.train_examples = files["train"], len(task.splits["train"])
+        record.settings = settings.model_dump(include={"epochs", "global_batch_size"})
+        record.settings |= {name: choice[name] for name in ("learning_rate", "seed")}
+        record.settings["max_seq_length"] = tuner.start.max_length
+    return record
 
 
 def _check_outputs(settings: FinetuneSettings) -> None:

@@ -21,7 +21,7 @@ _WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U's ranges and decimals sta
 _HEAD = 2000  # lines that show a file's columns
 _LONGEST = 10_000  # words that are held, in a file without empty lines
 
-_LABEL = re.compile(r"(?<!\S)__label__\S+([ \t]+,(?!\S))?[ \t]*")
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__\S+([ \t]+,(?!\S))?[ \t]*")
 _FIELD = re.compile(r"([A-Z][A-Z\d ]{3})-(?: |$)")
 _TEXT_FIELDS = ("TI", "T1", "AB", "N2")  # title and abstract; T1 and N2 are RIS's other names for them
 _PASSAGE = re.compile(r"(\w+)\|[ta]\|")
@@ -49,7 +49,7 @@ def is_conll(lines: list[str]) -> bool:
 
 def is_fasttext(text: str) -> bool:
     lines = [line for line in text.split("\n") if line.strip()] if "__label__" in text else []
-    return sum(bool(_LABEL.search(line)) for line in lines) > 0.8 * len(lines)
+    return sum(bool(FASTTEXT_LABEL.search(line)) for line in lines) > 0.8 * len(lines)
 
 
 def has_inline_tags(text: str) -> bool:
@@ -88,7 +88,7 @@ def conll(path: Path, encoding: str) -> Documents:
 
 def fasttext(path: Path, encoding: str) -> Documents:
     with open_text(path, encoding) as file:
-        yield from ((_LABEL.sub("", line).strip(), True) for line in file if line.strip())
+        yield from ((FASTTEXT_LABEL.sub("", line).strip(), True) for line in file if line.strip())
 
 
 def medline(path: Path, encoding: str) -> Documents:

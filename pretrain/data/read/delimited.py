@@ -7,8 +7,8 @@ GLUE's TSV files at stray quotes.
 import csv
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from pretrain.errors import UserError
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
+Keys = Callable[[Path, Iterable[str], Sequence[str]], list[str]]  # from the names of columns, as `column_keys`
 
 SEPARATORS = "\t,;|"
 HEAD_ROWS = 100  # within which a header, or a row with the wanted columns, must stand
@@ -39,7 +40,18 @@ def column_keys(path: Path, names: Iterable[str], wanted: Sequence[str]) -> list
     return keys
 
 
-def delimited_rows(path: Path, wanted: list[str], encoding: str, no_header: bool, exact: bool) -> Iterator[Row]:
+def distinct_names(_path: Path, names: Iterable[str], _wanted: Sequence[str]) -> list[str]:
+    """As they are written. One that is repeated gets a number, as in pandas."""
+    found: dict[str, None] = {}
+    for name in names:
+        options = chain([name], (f"{name}.{number}" for number in count(1)))
+        found[next(each for each in options if each not in found)] = None
+    return list(found)
+
+
+def delimited_rows(
+    path: Path, wanted: list[str], encoding: str, no_header: bool, exact: bool, keys_of: Keys
+) -> Iterator[Row]:
     """With `exact`, a cell keeps the spaces that it begins with, and its own line ends."""
     csv.field_size_limit(LARGEST)
     with open_text(path, encoding, exact=exact) as file:
@@ -54,7 +66,7 @@ def delimited_rows(path: Path, wanted: list[str], encoding: str, no_header: bool
         try:
             header: list[str] | None = None if no_header else next(reader, [])
             numbers = ["text"] if (width, wanted) == (1, ["text"]) else map(str, range(1, width + 1))
-            keys = column_keys(path, numbers if header is None else header, wanted)
+            keys = keys_of(path, numbers if header is None else header, wanted)
             line = skipped + reader.line_num + 1
             for cells in reader:
                 if any(cell.strip() for cell in cells[len(keys) :]):
@@ -90,9 +102,9 @@ def _find_rows(lines: list[str]) -> tuple[int, str, int]:
     fits = []
     for separator in SEPARATORS:
         rows = [row for row in _reader(lines[skipped:], separator, separator != "\t", strict=False) if any(row)]
-        width, count = (Counter(map(len, rows)).most_common(1) or [(1, 0)])[0]
+        width, rows_of_it = (Counter(map(len, rows)).most_common(1) or [(1, 0)])[0]
         if width > 1 and sum(len(row) > 1 for row in rows) >= 0.75 * len(rows):
-            fits.append((count > 0.8 * len(rows), separator, width))
+            fits.append((rows_of_it > 0.8 * len(rows), separator, width))
     return (skipped, *max(fits, key=lambda fit: fit[0])[1:]) if fits else (skipped, "\t", 1)
 
 

@@ -14,7 +14,7 @@ from pretrain.data.read.formats import format_of_text, format_of_tsv, named_form
 from pretrain.data.read.labelled import cola_rows, is_cola, labelled_rows
 from pretrain.data.read.pages import page
 from pretrain.data.read.records import fasta, wikiextractor
-from pretrain.data.read.streams import BLOCK, open_text, what_it_is
+from pretrain.data.read.streams import BLOCK, open_text, what_it_is, without_surrogates
 from pretrain.data.read.tables import MissingColumn, read_table
 from pretrain.errors import UserError
 from pretrain.store.digests import digest
@@ -33,9 +33,8 @@ _EXACT_BREAKS = _BREAKS | {
 }
 _UP_TO_SPACE, _UP_TO_WHITESPACE = re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL)
 _UP_TO_PUNCTUATION = re.compile(r".*[。、，！？；.,;!?]")  # Chinese and Japanese have no spaces
-_RECORDS = {"fasta": fasta, "wikiextractor": wikiextractor, "html": page}
-_RECORDS |= {"conll": conll, "fasttext": fasttext, "medline": medline, "pubtator": pubtator}
-_SURROGATE = re.compile("[\ud800-\udfff]")
+RECORDS = {"fasta": fasta, "wikiextractor": wikiextractor, "html": page}
+RECORDS |= {"conll": conll, "fasttext": fasttext, "medline": medline, "pubtator": pubtator}
 # Raise it when the same files and settings would give other documents. It is in the names of cached corpora.
 READERS = 2
 
@@ -55,7 +54,7 @@ def read_fragments(files: Iterable[File], settings: CorpusSettings) -> Iterator[
     exact = settings.keep_whitespace
     for file in files:
         if file.path == BUILT_IN:
-            yield from _cut(((text, True) for text in _built_in_documents()), exact)
+            yield from _cut(((text, True) for text in built_in_documents()), exact)
             continue
         path = Path(file.path)
         kind = named_format(path, settings.data_format)
@@ -69,7 +68,7 @@ def read_fragments(files: Iterable[File], settings: CorpusSettings) -> Iterator[
                     blocks = chain([head] * bool(head), iter(partial(text.read, BLOCK), ""))
                     yield from _cut(_plain_text(path, blocks, settings), exact)
                     continue
-        records = _RECORDS[kind](path, settings.encoding) if kind in _RECORDS else _rows(path, kind, settings)
+        records = RECORDS[kind](path, settings.encoding) if kind in RECORDS else _rows(path, kind, settings)
         yield from _cut(records, exact, keep_empty=True)
 
 
@@ -179,13 +178,12 @@ def _rows(path: Path, kind: str | None, settings: CorpusSettings) -> Iterator[Fr
     """The two texts of a pair are one document."""
     for number, row in enumerate(_text_rows(path, kind, settings), 1):
         value = " ".join(filter(None, (_cell(path, number, *cell) for cell in row.items())))
-        if not value.isascii():
-            value = _SURROGATE.sub("\ufffd", value)  # half an emoji, which JSON can hold and UTF-8 cannot
+        value = without_surrogates(value)
         for start in range(0, len(value) or 1, BLOCK):
             yield value[start : start + BLOCK], start + BLOCK >= len(value)
 
 
-def _built_in_documents() -> Iterator[str]:
+def built_in_documents() -> Iterator[str]:
     """Python's language reference. Its topics overlap, and a repeated paragraph would leak into the held-out text."""
     from pydoc_data.topics import topics
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, product, zip_longest
 from pathlib import Path
 
@@ -30,8 +30,8 @@ TEXTS = (
 )
 COLA = ("source", "label", "mark", "sentence")  # its files have no header
 _COLA_ROW = re.compile(r"[a-z][\w-]*\t[01]\t[*?]*\t[^\t]+")
-_OF_SEARCH = tuple(product(("query", "question", "anchor"), ("passage", "positive", "context", "document")))
-_WORD_LISTS = ("tokens", "words")
+OF_SEARCH = tuple(product(("query", "question", "anchor"), ("passage", "positive", "context", "document")))
+WORD_LISTS = ("tokens", "words")
 _WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\x00-\x7f]")  # two of them, or a script that may have no spaces
 _reported: set[tuple[str, ...]] = set()  # a file is read several times, and a folder may hold thousands
 
@@ -57,6 +57,21 @@ def holds_squad(head: Sequence[Row]) -> bool:
     return isinstance(articles, list) and any(isinstance(each, dict) and "paragraphs" in each for each in articles[:1])
 
 
+def squad_questions(path: Path, rows: Iterable[Row]) -> Iterator[Row]:
+    """A row for each question, as the hub's copies of SQuAD have."""
+    try:
+        for article in (article for row in rows for article in row.get("data", [row])):
+            for paragraph in article["paragraphs"]:
+                shared = {"title": article["title"]} if "title" in article else {}
+                for own in paragraph["qas"]:
+                    yield shared | {"context": paragraph["context"], "question": own["question"]} | own
+    except (KeyError, TypeError, AttributeError):
+        raise UserError(
+            f"{path} begins as SQuAD's files do, but not every article has paragraphs, each with a context and with "
+            "qas that hold a question"
+        ) from None
+
+
 def labelled_rows(path: Path, kind: str | None, head: Sequence[Row], settings: CorpusSettings) -> Iterator[Row] | None:
     """Rows that hold only each example's texts, or None if the table's first rows, `head`, show no usual layout."""
 
@@ -66,8 +81,8 @@ def labelled_rows(path: Path, kind: str | None, head: Sequence[Row], settings: C
     if holds_squad(head):
         return _paragraphs(path, read())
     texts = {name for row in head for name, value in row.items() if _is_text(value)}
-    lists = [(name,) for name in _WORD_LISTS if any(isinstance(row.get(name), list) for row in head)]
-    columns = next((names for names in (*TEXTS, *_OF_SEARCH) if texts.issuperset(names)), lists[0] if lists else None)
+    lists = [(name,) for name in WORD_LISTS if any(isinstance(row.get(name), list) for row in head)]
+    columns = next((names for names in (*TEXTS, *OF_SEARCH) if texts.issuperset(names)), lists[0] if lists else None)
     if columns and columns not in _reported:
         _reported.add(columns)
         log.info("%s has no column 'text', so its %s is read", path, " with its ".join(map(repr, columns)))

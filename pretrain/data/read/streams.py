@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from pretrain.data.read.workbooks import open_workbook
 from pretrain.errors import UserError, first_line
 
 if sys.version_info >= (3, 14):
@@ -23,6 +25,7 @@ else:
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".lz4")
 BLOCK = 1 << 20  # characters read at a time
 TOO_DEEP = "JSON that is nested too deeply to read"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _NAME_THE_ENCODING = "name its encoding, such as --encoding cp1252 or --encoding utf-16"
 _RENAME = "compressed with {}, but its name does not say so: add {} to it"
 _SIGNATURES: dict[bytes | tuple[bytes, ...], str] = {
@@ -58,6 +61,10 @@ def open_bytes(path: Path) -> Iterator[Any]:
 @contextmanager
 def open_text(path: Path, encoding: str, advice: str = _NAME_THE_ENCODING, exact: bool = False) -> Iterator[TextIO]:
     """Text without its byte-order mark, in which every line ends with a line feed unless it is `exact`."""
+    if path.suffix.lower() == ".xlsx":
+        with open_workbook(path) as table:
+            yield table
+        return
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     try:
         with open_bytes(path) as file:
@@ -66,6 +73,11 @@ def open_text(path: Path, encoding: str, advice: str = _NAME_THE_ENCODING, exact
         raise UserError(
             what_it_is(path) or f"{path}{_bad_line(path, codec)} is not {encoding} text: {advice}"
         ) from None
+
+
+def without_surrogates(text: str) -> str:
+    """JSON can hold half an emoji, and UTF-8 cannot. It becomes one other character."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def what_it_is(path: Path, read_as: str = "text") -> str | None:

@@ -10,7 +10,17 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from pretrain.data.read.delimited import HEAD_ROWS, LARGEST, NO_HEADER, Row, column_key, column_keys, delimited_rows
+from pretrain.data.read.delimited import (
+    HEAD_ROWS,
+    LARGEST,
+    NO_HEADER,
+    Keys,
+    Row,
+    column_key,
+    column_keys,
+    delimited_rows,
+    distinct_names,
+)
 from pretrain.data.read.formats import COLUMNAR, HEAD, JSON, TABLES, is_json, named_format
 from pretrain.data.read.streams import BLOCK, COMPRESSIONS, TOO_DEEP, open_bytes, open_text, what_it_is
 from pretrain.errors import UserError, first_line
@@ -18,6 +28,7 @@ from pretrain.errors import UserError, first_line
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 _OPENS_OBJECT = re.compile(r"\s*\{\s*(\n|$)")  # as JSON does when it is indented
+_ARRAY_LINE = re.compile(r'\[\s*".*\}\s*\]\s*\n\s*\[')  # a text with its annotations, as spaCy's users save them
 
 
 class MissingColumn(UserError):
@@ -46,17 +57,14 @@ def read_table(
     `data_format` is for a file whose suffix names no format.
     With `no_header`, delimited columns are named "1", "2" and so on.
     """
-    wanted, kind = [column_key(name) for name in columns], named_format(path, data_format)
-    if kind not in TABLES:
-        with open_text(path, encoding) as file:
-            kind = "jsonl" if is_json(file.read(HEAD)) else "csv"
+    wanted, kind = [column_key(name) for name in columns], _kind(path, encoding, data_format)
     advice = f": name one with {flag}" if flag else ""
     if kind in COLUMNAR:
-        rows = _columnar_rows(path, wanted, kind, bool(wanted) and not with_others)
+        rows = _columnar_rows(path, wanted, kind, bool(wanted) and not with_others, column_keys)
     elif kind in JSON:
-        rows = _json_rows(path, wanted, encoding)
+        rows = _json_rows(path, wanted, encoding, column_keys)
     else:
-        rows = delimited_rows(path, wanted, encoding, no_header, keep_whitespace)
+        rows = delimited_rows(path, wanted, encoding, no_header, keep_whitespace, column_keys)
         advice += "" if no_header else f"; {NO_HEADER}"
     head: list[Row] = []
     for row in islice(rows, HEAD_ROWS):  # JSON rows may leave out an empty value
@@ -78,12 +86,31 @@ def read_table(
         yield own if wanted and not with_others else row | own
 
 
+def rows_as_written(
+    path: Path, columns: Sequence[str], encoding: str, data_format: str | None, no_header: bool
+) -> Iterator[Row]:
+    """Whole rows, under the file's own names and with its own spaces. `columns` only help to find the header."""
+    wanted, kind = [column_key(name) for name in columns], _kind(path, encoding, data_format)
+    if kind in COLUMNAR:
+        return _columnar_rows(path, [], kind, False, distinct_names)
+    if kind in JSON:
+        return _json_rows(path, wanted, encoding, distinct_names)
+    return delimited_rows(path, wanted, encoding, no_header, True, distinct_names)
+
+
+def _kind(path: Path, encoding: str, data_format: str | None) -> str:
+    if (kind := named_format(path, data_format)) and kind in TABLES:
+        return kind
+    with open_text(path, encoding) as file:
+        return "jsonl" if is_json(file.read(HEAD)) else "csv"
+
+
 def _list_of_rows(row: Row) -> str | None:
     lists = (name for name, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict))
     return next(lists, None)
 
 
-def _columnar_rows(path: Path, wanted: list[str], kind: str, only_wanted: bool) -> Iterator[Row]:
+def _columnar_rows(path: Path, wanted: list[str], kind: str, only_wanted: bool, keys: Keys) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
@@ -104,7 +131,7 @@ def _columnar_rows(path: Path, wanted: list[str], kind: str, only_wanted: bool) 
                 reader = pyarrow.ipc.open_stream(file) if is_stream else pyarrow.ipc.open_file(file)
                 batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
             for batch in batches:
-                batch = batch.rename_columns(column_keys(path, batch.schema.names, wanted))
+                batch = batch.rename_columns(keys(path, batch.schema.names, wanted))
                 if only_wanted and set(batch.schema.names) >= set(wanted):
                     batch = batch.select(wanted)
                 for number, field in enumerate(batch.schema):
@@ -120,19 +147,21 @@ def _columnar_rows(path: Path, wanted: list[str], kind: str, only_wanted: bool) 
             raise UserError(what_it_is(path, kind) or f"cannot read {path}: {first_line(error)}") from None
 
 
-def _json_rows(path: Path, wanted: list[str], encoding: str) -> Iterator[Row]:
+def json_values(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+    """Each line of JSON Lines or item of an array, with its number."""
     with open_text(path, encoding) as file:
         start = file.read(BLOCK).lstrip()
     with open_text(path, encoding) as file:
-        if start.startswith("[") or _OPENS_OBJECT.match(start):
-            records: Iterator[tuple[int, Any]] = enumerate(_values(path, file), 1)
-        else:
-            records = _lines(path, file)
-        for number, record in records:
-            if record is not None and not isinstance(record, dict):
-                raise UserError(f'{path}, row {number} is not a JSON object such as {{"text": "..."}}')
-            record = record or {}
-            yield dict(zip(column_keys(path, record, wanted), record.values(), strict=True))
+        is_whole = (start.startswith("[") and not _ARRAY_LINE.match(start)) or _OPENS_OBJECT.match(start)
+        yield from enumerate(_values(path, file), 1) if is_whole else _lines(path, file)
+
+
+def _json_rows(path: Path, wanted: list[str], encoding: str, keys: Keys) -> Iterator[Row]:
+    for number, record in json_values(path, encoding):
+        if record is not None and not isinstance(record, dict):
+            raise UserError(f'{path}, row {number} is not a JSON object such as {{"text": "..."}}')
+        record = record or {}
+        yield dict(zip(keys(path, record, wanted), record.values(), strict=True))
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[tuple[int, Any]]:

@@ -150,6 +150,14 @@ class PythonTokenizer(Tokenizer):
             rows = [list(chain.from_iterable(stock_ids(self._stock, self._in_parts(text)))) for text in texts]
         return np.fromiter(chain.from_iterable(rows), dtype=np.uint32), np.array([len(row) for row in rows], np.int64)
 
+    def encode_with_offsets(self, texts: Sequence[str]) -> tuple[Ints, Ints, Ints]:
+        if not self._is_pipeline:
+            raise UserError(
+                "the model's tokenizer is written in Python, and cannot tell which characters a token stands for: "
+                "for tags, give lists of words; for answers, use another model"
+            )
+        return super().encode_with_offsets(texts)
+
     def unknown_characters(self, texts: Sequence[str]) -> list[int]:
         if self._is_pipeline:
             return super().unknown_characters(texts)

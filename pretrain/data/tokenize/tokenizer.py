@@ -129,8 +129,27 @@ class Tokenizer:
 
     def encode_flat(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], Ints]:
         """The ids of all texts end to end, and how many each text has."""
+        encodings = self._encodings(self._encoder.encode_batch_fast, texts)
+        lengths = np.fromiter(map(len, encodings), dtype=np.int64, count=len(encodings))
+        ids = chain.from_iterable(encoding.ids for encoding in encodings)
+        return np.fromiter(ids, dtype=np.uint32, count=int(lengths.sum())), lengths
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> tuple[Ints, Ints, Ints]:
+        """The ids of all texts end to end, the first character and the end of each, and where each text's begin."""
+        ids, spans, lengths = [], [], [0]
+        for start in range(0, len(texts), 256):
+            encodings = self._encodings(self._encoder.encode_batch, texts[start : start + 256])
+            ids.append(np.fromiter(chain.from_iterable(each.ids for each in encodings), np.int64))
+            spans.append(
+                np.fromiter(chain.from_iterable(chain.from_iterable(each.offsets) for each in encodings), np.int64)
+            )
+            lengths += map(len, encodings)
+        return np.concatenate(ids), np.concatenate(spans).reshape(-1, 2), np.cumsum(lengths)
+
+    @staticmethod
+    def _encodings(encode: Any, texts: Sequence[str]) -> list[Any]:
         try:
-            encodings = self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)
+            return list(encode(list(texts), add_special_tokens=False))
         except Exception as error:  # `tokenizers` raises nothing narrower
             if "unk" not in str(error).lower():
                 raise
@@ -138,9 +157,6 @@ class Tokenizer:
                 f"the tokenizer cannot spell some of the text, and has no unknown token for it ({error}): "
                 "use another --tokenizer"
             ) from None
-        lengths = np.fromiter(map(len, encodings), dtype=np.int64, count=len(encodings))
-        ids = chain.from_iterable(encoding.ids for encoding in encodings)
-        return np.fromiter(ids, dtype=np.uint32, count=int(lengths.sum())), lengths
 
     def unknown_characters(self, texts: Sequence[str]) -> list[int]:
         """How many characters of each text become unknown tokens. Spaces do not count."""

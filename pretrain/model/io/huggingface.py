@@ -23,7 +23,7 @@ from pretrain.model.families.table import build_model, new_classifier, parse_con
 from pretrain.model.io import sentence_transformers
 from pretrain.model.stock_library import transformers
 
-_CLASSIFIER = "ForSequenceClassification"
+CLASSIFYING = "ForSequenceClassification"
 _ACTIVATIONS = ("sbert_ce_default_activation_function", "sentence_transformers")  # a `CrossEncoder` reads them
 _DISCRIMINATOR = "ElectraForPreTraining"
 _ATTACHED_FILE = "objective.safetensors"
@@ -72,7 +72,7 @@ def save_stock(model: Encoder | Classifier, folder: Path, config: ModelConfig | 
         folder,
         model.config,
         {model.stock_name(name): tensor for name, tensor in weights.items()},
-        architectures=[model.config.stock_class(_CLASSIFIER)],
+        architectures=[model.config.stock_class(CLASSIFYING)],
         problem_type=model.problem_type,
         id2label=dict(enumerate(model.labels)),
         label2id={label: number for number, label in enumerate(model.labels)},
@@ -105,7 +105,8 @@ def _is_electra(config: ModelConfig) -> bool:
 
 def write_folder(folder: Path, config: ModelConfig, weights: dict[str, Tensor], **entries: Any) -> None:
     """Write config.json and model.safetensors. `weights` have their stock names, and `entries` join config.json."""
-    values = entries | config.stock_values() | {"dtype": "float32"}
+    values = entries | {name: value for name, value in config.stock_values().items() if name not in entries}
+    values["dtype"] = "float32"
     (folder / "config.json").write_text(json.dumps(values, indent=2) + "\n")
     tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
     # Older releases of `transformers` look for ESM's rotary frequencies in each layer. Published ones are rounded to
@@ -184,18 +185,29 @@ def fill_encoder(model: Encoder, tensors: Mapping[str, Tensor], source: str) -> 
     return missing
 
 
-def is_classifier(source: str) -> bool:
-    return any(str(name).endswith(_CLASSIFIER) for name in read_stock_values(source).get("architectures") or ())
+def saved_for(source: str, task: str) -> bool:
+    """Whether its stock class is one for this task, such as "ForTokenClassification"."""
+    return any(str(name).endswith(task) for name in read_stock_values(source).get("architectures") or ())
+
+
+def stock_head_names(config: ModelConfig, task: str) -> list[str]:
+    """The weights that the stock class for a task has beside its encoder's."""
+    with torch.device("meta"):
+        stock = getattr(transformers(), config.stock_class(task))(
+            transformers().AutoConfig.for_model(**config.stock_values())
+        )
+    return [name for name, _ in stock.named_parameters() if not name.startswith(f"{stock.base_model_prefix}.")]
 
 
 def count_labels(source: str) -> int:
     """Of a classifier, and 0 for any other model."""
     values = read_stock_values(source)
-    return int(values.get("num_labels") or len(values.get("id2label") or ()) or 2) if is_classifier(source) else 0
+    count = int(values.get("num_labels") or len(values.get("id2label") or ()) or 2)
+    return count if saved_for(source, CLASSIFYING) else 0
 
 
 def load_classifier(config: ModelConfig, source: str) -> Classifier:
-    stock, absent, _ = open_stock(config.stock_class(_CLASSIFIER), source)
+    stock, absent, _ = open_stock(config.stock_class(CLASSIFYING), source)
     files = sentence_transformers.read_sentence_files(source, cross_encoder=True)
     config = config.model_copy(update={"sentence_files": files})
     model = new_classifier(build_model(config), [label for _, label in sorted(stock.config.id2label.items())])

@@ -7,12 +7,9 @@ from the work of a live one.
 import json
 import os
 import shutil
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
@@ -75,7 +72,7 @@ def _working_in(work: Path, folder: Path) -> Iterator[None]:
             work.rmdir()
 
     (once := ExitStack()).callback(leave)
-    with _before_a_signal(once.close), once:
+    with files.before_a_signal(once.close), once:
         _discard(work, folder)
         yield
 
@@ -106,22 +103,3 @@ def _stamps(path: Path) -> dict[str, list[int]]:
     """The size and time of a file, or of each file in a folder."""
     found = (each for each in (path, *path.rglob("*")) if each.is_file())
     return {str(each.relative_to(path)): [each.stat().st_size, each.stat().st_mtime_ns] for each in found}
-
-
-@contextmanager
-def _before_a_signal(clean_up: Callable[[], None]) -> Iterator[None]:
-    """The command line leaves at once on a signal, without running any `finally`."""
-    previous: dict[int, Any] = {}
-
-    def handle(number: int, _frame: object) -> None:
-        clean_up()
-        signal.signal(number, previous[number])
-        signal.raise_signal(number)
-
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    previous[number] = signal.signal(number, handle)
-                    stack.callback(signal.signal, number, previous[number])
-        yield

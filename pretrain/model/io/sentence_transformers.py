@@ -4,13 +4,18 @@ The files travel in `ModelConfig.sentence_files`, which `pretrained.open_config`
 them, and `write_sentence_files` puts them beside a saved encoder.
 """
 
+import io
 import json
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
 
 from pretrain.errors import UserError
 from pretrain.model.config_files import hub_file, parse_json, read_config_file, reading
@@ -84,6 +89,24 @@ def parse_setup(files: Files, source: str) -> SentenceSetup:
         truncate_dim=_count(model, "truncate_dim"),
         overrides=tuple(sorted(set(overrides) - {"trust_remote_code"})),
     )
+
+
+def dense_settings(files: Files, source: str) -> list[dict[str, Any]]:
+    """Of each Dense module."""
+    return [
+        entries_in(files, f"{path}/config.json") for kind, path in _modules(files[MODULES], source) if kind == "Dense"
+    ]
+
+
+def dense_weights(files: Files, source: str) -> Iterator[dict[str, Tensor]]:
+    """Of each Dense module, as `nn.Linear` names them."""
+    for path in (path for kind, path in (_modules(files[MODULES], source) if files else ()) if kind == "Dense"):
+        with reading(source):
+            if content := files.get(f"{path}/model.safetensors"):
+                weights = safetensors.torch.load(content)
+            else:
+                weights = torch.load(io.BytesIO(files.get(f"{path}/pytorch_model.bin", b"")), "cpu", weights_only=True)
+        yield {name.removeprefix("linear."): tensor for name, tensor in weights.items()}
 
 
 def read_sentence_files(source: str, cross_encoder: bool = False) -> dict[str, bytes]:

@@ -1,6 +1,6 @@
 """A class or a score for each text, or pair of texts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,15 +23,15 @@ _POSITIVE_NAMES = {"1", "+1", "1.0", "true", "yes", "pos", "positive"}
 class ClassesOrScore(Task):
     """Without --task, the labels decide which of the two it is."""
 
-    def __init__(self, settings: TaskSettings) -> None:
-        table = read_labelled_table(settings)
+    def __init__(self, settings: TaskSettings, trained: Sequence[str] = ()) -> None:
+        table = read_labelled_table(settings, trained)
         self._classes, self.splits = table.classes, table.splits
         self.description = {name: getattr(table, name) for name in ("classes", "text_columns", "label_column")}
         kind = listed(table.classes, "classes") if table.classes else "a score"
         self.summary = f"{' + '.join(table.text_columns)} -> {table.label_column} ({kind})"
         if table.classes:
             self.name, self.head = "classes", ClassHead(table.classes)
-            sizes = np.bincount(table.splits["train"].targets, minlength=len(table.classes))
+            sizes = np.bincount(table.splits[settings.first].targets, minlength=len(table.classes))
             positive = _positive(table.classes, sizes) if len(sizes) == 2 else None
             if positive is not None:
                 self.description["positive_class"] = table.classes[positive]
@@ -40,8 +40,9 @@ class ClassesOrScore(Task):
             self.metrics = sorted(every, key=lambda metric: metric.name != usual)
             self.reported = (*every, metrics.MAJORITY_ACCURACY)
         else:
-            scores = self.targets(table.splits["train"])
-            self.name, self.head = "score", ScoreHead([table.label_column], float(scores.mean()), float(scores.std()))
+            scores = self.targets(table.splits[settings.first])
+            scale = () if trained else (float(scores.mean()), float(scores.std()))
+            self.name, self.head = "score", ScoreHead([table.label_column], *scale)
             self.metrics = (metrics.PEARSON, metrics.SPEARMAN, metrics.RMSE)
             self.reported = (Metric("accuracy", lambda _: None), *self.metrics)
 

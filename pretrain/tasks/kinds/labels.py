@@ -1,6 +1,6 @@
 """Any number of labels for each text, or pair of texts. Each is given if its probability is over a half."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,12 @@ class Labels(Task):
     metrics = (F1, MACRO_F1, PRECISION, RECALL, ACCURACY)
     reported = (F1, PRECISION, RECALL, MACRO_F1, ACCURACY)
 
-    def __init__(self, settings: TaskSettings) -> None:
-        table = read_label_sets(settings)
+    def __init__(self, settings: TaskSettings, trained: Sequence[str] = ()) -> None:
+        table = read_label_sets(settings, trained)
         self._labels, self.splits, learned = table.labels, table.splits, table.labels[: table.learned]
         self.head = LabelsHead(learned)
         self.description = {"labels": learned, "text_columns": table.text_columns, "label_columns": table.label_columns}
-        counts = [len(own) for own in table.splits["train"].targets]
+        counts = [len(own) for own in table.splits[settings.first].targets]
         self.summary = (
             f"{' + '.join(table.text_columns)} -> any of {listed(learned, 'labels')} "
             f"({np.mean(counts):.2g} an example; {counts.count(0):,} examples have none)"

@@ -11,8 +11,8 @@ from pretrain.data.arrays import Ints, ranges
 from pretrain.tasks.encoding import EncodedTexts, encode_texts
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.search_heads import SearchHead
-from pretrain.tasks.start import Start
 from pretrain.tasks.task import Tokenized
+from pretrain.tasks.text_setup import TextSetup
 from pretrain.tasks.token_checks import check_texts
 from pretrain.ticker import Ticker
 
@@ -28,19 +28,19 @@ class Candidates(Tokenized):
 
 
 def find_candidates(
-    head: SearchHead, start: Start, queries: Sequence[str], passages: Sequence[str], depth: int
+    head: SearchHead, setup: TextSetup, queries: Sequence[str], passages: Sequence[str], depth: int
 ) -> Candidates:
-    texts = head.encode_both(queries, passages, start)
+    texts = head.encode_both(queries, passages, setup)
     numbers = best_by_bm25(texts, len(queries), min(depth, len(passages)))
-    lengths, specials = np.diff(texts.offsets) - 2, len(start.tokenizer.template(2)) - 2
-    cut = lengths[: len(queries), None] + lengths[len(queries) + numbers] + specials > start.max_length
+    lengths, specials = np.diff(texts.offsets) - 2, len(setup.tokenizer.template(2)) - 2
+    cut = lengths[: len(queries), None] + lengths[len(queries) + numbers] + specials > setup.max_length
 
-    asked = [start.pooling.query_prompt + query for query in queries]
-    check_texts([[query, passages[own[0]]] for query, own in zip(asked, numbers, strict=True)], start)
+    asked = [setup.pooling.query_prompt + query for query in queries]
+    check_texts([[query, passages[own[0]]] for query, own in zip(asked, numbers, strict=True)], setup)
 
     def pairs_of(rows: Ints) -> EncodedTexts:
         pairs = [(asked[row], passages[number]) for row in rows for number in numbers[row]]
-        return encode_texts(start.tokenizer, start.config, list(zip(*pairs, strict=True)), start.max_length)
+        return encode_texts(setup.tokenizer, setup.config, list(zip(*pairs, strict=True)), setup.max_length)
 
     return Candidates(replace(texts, truncated=int(cut.sum())), numbers, len(queries), pairs_of)
 

@@ -22,8 +22,8 @@ from pretrain.tasks.read.queries import read_queries
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.search_heads import SearchHead
 from pretrain.tasks.settings import TaskSettings
-from pretrain.tasks.start import Start
 from pretrain.tasks.task import MicroBatch, Task, Tokenized
+from pretrain.tasks.text_setup import TextSetup
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,8 @@ class Search(Task):
 
     def __init__(self, settings: TaskSettings) -> None:
         self.splits, layout = read_queries(settings)
-        passages = len(self.splits["test"].passages)
+        self._pool = (self.splits.get("test") or self.splits["train"]).passages  # a part that is held out keeps all
+        passages = len(self._pool)
         self.description = {"test_passages": passages}
         self.summary = f"search ({layout}), among {passages:,} passages in the test"
         if settings.epochs and settings.global_batch_size < 2:
@@ -61,28 +62,28 @@ class Search(Task):
 
         So a trained query is seen in a shared collection, but a stock question about other documents is not.
         """
-        pool = set(self.splits["test"].passages)
+        pool = set(self._pool)
         relevant = ([examples.passages[number] for number, grade in own if grade] for own in examples.targets)
         return [
             [*((query, text) for text in own), *[(query,)] * (not pool.isdisjoint(own))]
             for (query,), own in zip(examples.inputs, relevant, strict=True)
         ]
 
-    def describe_model(self, start: Start) -> dict[str, Any]:
-        if not start.cross_encoder:
-            return {"ranked_by": start.pooling.similarity}
-        is_large = len(self.splits["test"].passages) > _DEPTH
+    def describe_model(self, setup: TextSetup) -> dict[str, Any]:
+        if not setup.is_cross_encoder:
+            return {"ranked_by": setup.pooling.similarity}
+        is_large = len(self._pool) > _DEPTH
         return {"ranked_by": "cross-encoder" + f" on the best {_DEPTH} by BM25" * is_large}
 
-    def tokenize(self, examples: Examples, start: Start) -> Tokenized:
-        queries, pooling = [query for (query,) in examples.inputs], start.pooling
+    def tokenize(self, examples: Examples, setup: TextSetup) -> Tokenized:
+        queries, pooling = [query for (query,) in examples.inputs], setup.pooling
         if examples is self.splits["test"]:
             prompts = f", after the prompts {pooling.query_prompt!r} and {pooling.passage_prompt!r}"
             has_prompts = bool(pooling.query_prompt or pooling.passage_prompt)
-            log.info("Ranking  by %s%s", self.describe_model(start)["ranked_by"], prompts * has_prompts)
-        if start.cross_encoder:
-            return find_candidates(self.head, start, queries, examples.passages, _DEPTH)
-        texts = self.head.encode_both(queries, examples.passages, start)
+            log.info("Ranking  by %s%s", self.describe_model(setup)["ranked_by"], prompts * has_prompts)
+        if setup.is_cross_encoder:
+            return find_candidates(self.head, setup, queries, examples.passages, _DEPTH)
+        texts = self.head.encode_both(queries, examples.passages, setup)
         judged = np.array(
             [
                 (row, len(queries) + number, grade > 0)
@@ -110,6 +111,7 @@ class Search(Task):
         also_right[np.arange(len(rows)), right] = False
 
         def loss(vectors: Tensor) -> Tensor:
+            vectors = data.pooling.comparable(vectors)
             logits = data.pooling.scale * data.pooling.similarities(vectors[: len(rows)], vectors[len(rows) :])
             return F.cross_entropy(logits.masked_fill(run.tensor(also_right), -torch.inf), run.tensor(right))
 
@@ -120,7 +122,7 @@ class Search(Task):
         if isinstance(data, Candidates):
             return rerank(run, data)
         assert isinstance(data, _Texts)
-        vectors = self.head.predict(run, data.texts)
+        vectors = data.pooling.comparable(self.head.predict(run, data.texts))
         passages = vectors[data.queries :]
         depth = min(_DEPTH, len(passages))
 

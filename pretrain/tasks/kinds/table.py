@@ -1,11 +1,12 @@
 """The tasks, and the choice among them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pretrain.errors import UserError
 from pretrain.parallel import Group
+from pretrain.tasks.kinds.answers import Answers
 from pretrain.tasks.kinds.classes import ClassesOrScore
 from pretrain.tasks.kinds.labels import Labels
 from pretrain.tasks.kinds.search import Search
@@ -13,7 +14,6 @@ from pretrain.tasks.kinds.tags import Tags
 from pretrain.tasks.read.beir import is_beir
 from pretrain.tasks.read.columns import number
 from pretrain.tasks.read.label_sets import has_label_lists
-from pretrain.tasks.read.other_formats import refuse_other_formats
 from pretrain.tasks.read.queries import has_queries, is_squad
 from pretrain.tasks.read.tagged_sentences import looks_tagged
 from pretrain.tasks.settings import TaskSettings
@@ -22,12 +22,14 @@ from pretrain.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-TASKS: dict[str, Callable[[TaskSettings], Task]] = {
+# Each is made from the settings and, where a trained model is only scored, that model's labels.
+TASKS: dict[str, Callable[[TaskSettings, Sequence[str]], Task]] = {
     "classes": ClassesOrScore,
     "score": ClassesOrScore,
     "labels": Labels,
     "tags": Tags,
-    "search": Search,
+    "answers": lambda settings, _: Answers(settings),
+    "search": lambda settings, _: Search(settings),
 }
 _DETECTORS = (("search", is_beir), ("tags", looks_tagged), ("labels", has_label_lists), ("search", has_queries))
 
@@ -40,20 +42,27 @@ def open_task(settings: TaskSettings, group: Group) -> Task:
     return task
 
 
+def open_test(name: str, labels: Sequence[str], settings: TaskSettings) -> Task:
+    """The test file alone, for a trained model of this task and these labels. One of scores may also rank passages."""
+    path = settings.files["test"]
+    if name == "score" and (is_beir(path, settings) or has_queries(path, settings)):
+        name = "search"
+    task = TASKS[name](settings.model_copy(update={"task": name}), labels)
+    log.info("Task     %s", task.summary)
+    return task
+
+
 def _read(settings: TaskSettings) -> Task:
-    task = TASKS[_name(settings)](settings)
+    task = TASKS[_name(settings)](settings, ())
     if not settings.task:
-        first = next(iter(settings.files.values()))
+        first = settings.files[settings.first]
         log.info("Guessed  --task %s, from %s%s", task.name, first, _other_reading(task, first, settings))
     return task
 
 
 def _other_reading(task: Task, first: Path, settings: TaskSettings) -> str:
     if task.name == "search" and is_squad(first, settings):
-        return (
-            ": the model finds each question's paragraph. The other use of SQuAD's format, "
-            "to find the answer within the paragraph, is not supported"
-        )
+        return ": the model finds each question's paragraph; to find the answer within it, pass --task answers"
     if task.name == "score":
         return "; if its numbers name classes, pass --task classes"
     if task.name == "classes" and len(task.head.labels) > 2 and None not in map(number, task.head.labels):
@@ -64,14 +73,13 @@ def _other_reading(task: Task, first: Path, settings: TaskSettings) -> str:
 def _name(settings: TaskSettings) -> str:
     files = list(settings.files.values())
     collections = [path for path in files if is_beir(path, settings)]
-    for path in files:
-        if path not in collections:
-            refuse_other_formats(path, settings)
     name: str = settings.task or next((name for name, fits in _DETECTORS if fits(files[0], settings)), "classes")
     if collections and name != "search":
         raise UserError(f"{collections[0]} holds the ids of queries and passages, which only --task search reads")
-    if not settings.epochs and name != "search":
-        raise UserError("--epochs 0 is for --task search: the other tasks have a new head, which must be trained")
+    if not settings.epochs and name not in ("search", "answers"):
+        raise UserError(
+            "--epochs 0 is for --task search and answers: the other tasks have a new head, which must be trained"
+        )
     if not settings.epochs and (idle := settings.training_flags):
         raise UserError(f"--epochs 0 trains nothing, so leave out what has no effect: {', '.join(idle)}")
     if settings.tag_names and name != "tags":

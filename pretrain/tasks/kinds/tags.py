@@ -8,29 +8,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.data.arrays import Ints
+from pretrain.data.arrays import Ints, offsets_of
+from pretrain.errors import UserError
+from pretrain.tasks.entities import Scheme
 from pretrain.tasks.heads import TagHead
 from pretrain.tasks.metrics import ACCURACY, F1, MACRO_F1, PRECISION, RECALL, Statistics, f1_by_name
 from pretrain.tasks.read.examples import Examples
-from pretrain.tasks.read.tag_spelling import OUTSIDE
+from pretrain.tasks.read.tag_spelling import OUTSIDE, with_prefixes
 from pretrain.tasks.read.tagged_sentences import read_tagged_sentences
 from pretrain.tasks.settings import TaskSettings
-from pretrain.tasks.task import Task, listed
+from pretrain.tasks.task import Task, Tokenized, listed
+from pretrain.tasks.text_setup import TextSetup
 
 log = logging.getLogger(__name__)
 
 
 class Tags(Task):
     name = "tags"
+    head: TagHead
     reported = (F1, PRECISION, RECALL, MACRO_F1, ACCURACY)
 
-    def __init__(self, settings: TaskSettings) -> None:
+    def __init__(self, settings: TaskSettings, trained: Sequence[str] = ()) -> None:
         self.splits, has_prefixes = read_tagged_sentences(settings)
         found = {name: set(chain.from_iterable(examples.targets)) for name, examples in self.splits.items()}
-        tags = sorted(found["train"], key=lambda tag: (tag != OUTSIDE, tag[2 * has_prefixes :], tag))
+        tags = sorted(found[settings.first], key=lambda tag: (tag != OUTSIDE, tag[2 * has_prefixes :], tag))
+        if trained:
+            tags = _of_the_model(trained, Scheme(tags, has_prefixes).types, has_prefixes, settings)
         # A tag that training never shows cannot be given, but is scored.
-        every = [*tags, *sorted(set().union(*found.values()) - found["train"])]
-        self._numbers = {tag: number for number, tag in enumerate(every)}
+        inner = {tag: f"I{tag[1:]}" if has_prefixes and tag != OUTSIDE else tag for tag in tags}
+        self._every = every = [*tags, *sorted(set(inner.values()).union(*found.values()).difference(tags))]
+        self._numbers = {tag: number for number, tag in reversed(list(enumerate(every)))}
+        self._inner = np.array([self._numbers[inner[tag]] for tag in tags])  # the tag that goes on with each
+        self._outside = tags.index(OUTSIDE) if OUTSIDE in tags else 0
         self._scheme = Scheme(every, has_prefixes)
         self.head, self.description = TagHead(tags), {"tags": tags}
         self.summary = f"a tag for each word ({listed(tags, 'tags')})"
@@ -38,7 +47,8 @@ class Tags(Task):
         if not (has_prefixes or OUTSIDE in every):
             self.metrics = (ACCURACY, F1, MACRO_F1, PRECISION, RECALL)
         if unseen := set(self._scheme.types) - set(Scheme(tags, has_prefixes).types):
-            log.warning("%s lacks, and so the model will miss, %s", settings.train, listed(sorted(unseen), "types"))
+            source = settings.train or "the model's training"
+            log.warning("%s lacks, and so the model will miss, %s", source, listed(sorted(unseen), "types"))
 
     def questions(self, examples: Examples) -> list[list[Sequence[str]]]:
         return [[[" ".join(words)]] for words in examples.inputs]
@@ -50,8 +60,15 @@ class Tags(Task):
         """[words]"""
         return np.array([self._numbers[tag] for tags in examples.targets for tag in tags])
 
+    def tokenize(self, examples: Examples, setup: TextSetup) -> Tokenized:
+        if not examples.texts:
+            return super().tokenize(examples, setup)
+        texts = self.head.encode_raw(examples.texts, setup)
+        return Tokenized(texts, self.targets(examples), len(texts))
+
     def statistics(self, examples: Examples, predictions: NDArray[Any]) -> Statistics:
         """[sentences, types + 1, 3]: how many entities are right, guessed and actual. The last row counts words."""
+        predictions = self._guesses(examples, predictions)
         truth, lengths = self.targets(examples), np.array([len(words) for words in examples.inputs])
         sentence_of = np.repeat(np.arange(len(lengths)), lengths)
         guessed, actual = (self._scheme.entities(tags, sentence_of) for tags in (predictions, truth))
@@ -71,32 +88,25 @@ class Tags(Task):
         return "the model finds no entity in the test: try more --epochs or another --learning-rate"
 
     def answers(self, examples: Examples, predictions: NDArray[Any]) -> Iterator[dict[str, Any]]:
-        guesses = (self.head.labels[number] for number in predictions.tolist())
+        guesses = (self._every[number] for number in self._guesses(examples, predictions).tolist())
         for words, tags in zip(examples.inputs, examples.targets, strict=True):
             yield {"tokens": words, "tags": tags, "predictions": [next(guesses) for _ in words]}
 
+    def _guesses(self, examples: Examples, predictions: NDArray[Any]) -> Ints:
+        """[words]. One without a token of its own gets O, but in a raw text it goes on with the word before it."""
+        has_token = predictions[:, 1] > 0
+        tags = np.where(has_token, predictions[:, 0], self._outside).astype(np.int64)
+        if examples.texts:
+            has_token[offsets_of(np.array([len(words) for words in examples.inputs]))[:-1]] = True
+            leader = np.maximum.accumulate(np.arange(len(tags)) * has_token)
+            tags = np.where(has_token, tags, self._inner[tags[leader]])
+        return tags
 
-class Scheme:
-    """Which runs of tags are entities. With prefixes it reads them as conlleval and seqeval do, so I- can begin one.
 
-    Without prefixes, a run of one tag is an entity if there is an O tag, and otherwise every word is one.
-    """
-
-    def __init__(self, tags: Sequence[str], has_prefixes: bool) -> None:
-        plain = "I" if OUTSIDE in tags else "S"
-        parts = [
-            ("O", "") if tag == OUTSIDE else (tag[0], tag[2:] or "entity") if has_prefixes else (plain, tag)
-            for tag in tags
-        ]
-        self.types = sorted({kind for _, kind in parts if kind})
-        numbers = {kind: number for number, kind in enumerate(self.types)}
-        self._type = np.array([numbers.get(kind, -1) for _, kind in parts])
-        self._goes_on = np.array([prefix in "BIM" for prefix, _ in parts])  # the next word may belong to its entity
-        self._joins = np.array([prefix in "IMEL" for prefix, _ in parts])  # it may belong to the last word's
-
-    def entities(self, tags: Ints, sentence_of: Ints) -> set[tuple[int, int, int]]:
-        """The first word, last word and type of each."""
-        kinds = self._type[tags]
-        joined = self._goes_on[tags[:-1]] & self._joins[tags[1:]] & (np.diff(kinds) == 0) & (np.diff(sentence_of) == 0)
-        firsts, lasts = (np.flatnonzero((kinds >= 0) & ~np.pad(joined, side)) for side in ((1, 0), (0, 1)))
-        return set(zip(firsts.tolist(), lasts.tolist(), kinds[firsts].tolist(), strict=True))
+def _of_the_model(
+    trained: Sequence[str], types: Sequence[str], has_prefixes: bool, settings: TaskSettings
+) -> list[str]:
+    tags, are_prefixed = with_prefixes(trained)
+    if are_prefixed != has_prefixes or set(types).isdisjoint(Scheme(tags, are_prefixed).types):
+        raise UserError(f"{settings.test} has {listed(types, 'types')}, but the model has {listed(trained, 'tags')}")
+    return tags

@@ -1,15 +1,20 @@
 """The rows of a labelled table, and which of its columns hold the text and the label."""
 
+import ast
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 from pretrain.data import column_key, read_table
+from pretrain.data.read.formats import COLUMNAR, JSON, named_format
 from pretrain.data.read.labelled import COLA, TEXTS, cola_rows, is_cola
-from pretrain.data.read.streams import format_suffix
+from pretrain.data.read.streams import without_surrogates
 from pretrain.errors import UserError
+from pretrain.tasks.read.tool_formats import converted_rows, is_converted
 from pretrain.tasks.settings import TaskSettings
 
 Row = dict[str, Any]
@@ -20,19 +25,30 @@ _PEOPLE = re.compile("annotator|rater|worker|user|author|reviewer")
 IDS = ("", "id", "idx", "index", "unnamed: 0")
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SPANS = re.compile(r"""\[\s*([\[(]\s*\d+\s*,\s*\d+\s*,\s*['"]|\{.*['"](start|start_?offset)['"]:)""", re.IGNORECASE)
+_STRUCTURED = re.compile(r"""\s*(\[\s*([\[({'"]|\]\s*$)|\{\s*['"])""")
+_NUMPY_ARRAY = re.compile(
+    r"array\((\[.*?\])(,\s*dtype=\w+)?\)(?=\s*[,}])", re.DOTALL
+)  # as `datasets` writes a CSV file
 
 
-def holds_lists(path: Path) -> bool:
+def holds_lists(path: Path, settings: TaskSettings) -> bool:
     """Whether the file's format can have a list in a cell."""
-    return format_suffix(path) in (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather")
+    is_typed = named_format(path) in (*JSON, *COLUMNAR)
+    return is_typed or (not settings.no_header and is_converted(path, settings.encoding))
 
 
 def rows(path: Path, columns: Sequence[str], settings: TaskSettings) -> Iterator[Row]:
     """With all their columns, among which must be `columns`."""
+    if not settings.no_header and (converted := converted_rows(path, settings.encoding)):
+        every = list(converted) if columns else converted
+        if columns and (absent := [name for name in columns if not any(name in row for row in every)]):
+            raise unclear(path, names_in(list(every)), f"none is {absent[0]!r}; see --text-column and --label-column")
+        yield from (dict.fromkeys(columns) | row for row in every)
+        return
     if set(columns) <= set(COLA) and not settings.no_header and is_cola(path, settings.encoding):
         yield from cola_rows(path, settings.encoding)
         return
-    if settings.no_header and holds_lists(path):
+    if settings.no_header and holds_lists(path, settings):
         raise UserError(f"--no-header is for CSV, TSV and CoNLL files, and {path} names its columns")
     flags = "--text-column or --label-column"
     table = read_table(path, columns, settings.encoding, flags, no_header=settings.no_header, with_others=True)
@@ -67,7 +83,7 @@ def unclear(path: Path, present: Sequence[str], question: str) -> UserError:
 
 def refuse_if_headless(path: Path, head: Sequence[Row], settings: TaskSettings) -> None:
     """For a table whose names are not the usual ones. A header has no sentences, and no values of its own columns."""
-    if settings.no_header or holds_lists(path):
+    if settings.no_header or holds_lists(path, settings):
         return
     names = names_in(head)
     if any(len(name.split()) > 4 or (name and any(column_key(row[name]) == name for row in head)) for name in names):
@@ -83,8 +99,8 @@ def refuse_spans(path: Path, head: Sequence[Row], names: Iterable[str]) -> None:
     for name in names:
         if any(_SPANS.match(str(row.get(name))) for row in head):
             raise UserError(
-                f"{path}: the column {name!r} holds spans of characters, which are not read: give each word's tag, "
-                "in a CoNLL file or in lists named tokens and tags, or name another column with --label-column"
+                f"{path}: the column {name!r} holds spans of characters, which are for --task tags: "
+                "for a label of the whole text, name its column with --label-column"
             )
 
 
@@ -150,7 +166,24 @@ def _second_texts(head: Sequence[Row], text: str, label: str, free: Sequence[str
 def cell(path: Path, column: str, value: Any) -> str:
     if isinstance(value, list | dict | bytes):
         raise UserError(f"{path}: {column} holds {str(value)[:40]}, not a single text or number")
-    return "" if value is None or value != value else str(value).strip()  # NaN is how pandas saves an empty cell
+    return "" if value is None or value != value else without_surrogates(str(value).strip())  # pandas saves NaN
+
+
+def text_as_written(path: Path, column: str, value: Any) -> str:
+    """With the spaces around it, which offsets count."""
+    return without_surrogates(value) if isinstance(value, str) else cell(path, column, value)
+
+
+def items(value: Any) -> list[Any]:
+    """Those of a list, also one that is written into a cell of text, or stored as an object of equally long lists."""
+    if isinstance(value, str) and _STRUCTURED.match(value):
+        for parse in (json.loads, lambda text: ast.literal_eval(_NUMPY_ARRAY.sub(r"\1", text).strip())):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = parse(value)
+                break
+    if isinstance(value, dict) and value and all(isinstance(each, list) for each in value.values()):
+        return [dict(zip(value, own, strict=True)) for own in zip_longest(*value.values())]
+    return value if isinstance(value, list) else [] if value in (None, "") or value != value else [value]
 
 
 def number(text: str) -> float | None:

@@ -34,6 +34,7 @@ class Sentence:
     words: list[str]
     tags: list[str]
     places: list[int]  # of each word: its line, or its row in a table of lists
+    text: str = ""  # that the words were cut from, if they were
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,15 @@ class Examples:
     groups: list[int] | None = None  # examples that are not independent share a number, as one passage's queries do
     passages: list[str] = field(default_factory=list)  # all that a search chooses from
     seen: list[int] = field(default_factory=list)  # rows that are copies of examples of another split
+    texts: list[str] = field(default_factory=list)  # that the words of `inputs` were cut from, if they were
+    unaligned: int | None = None  # spans or answers in the file that do not fit their texts
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([self.inputs, self.targets, self.passages])
+        return digest([self.inputs, self.targets, self.passages, self.texts])
 
     @property
     def scored(self) -> Flags:
@@ -43,8 +45,11 @@ class Examples:
 
     def take(self, chosen: Flags) -> "Examples":
         rows = np.flatnonzero(chosen).tolist()
-        inputs, targets = ([values[row] for row in rows] for values in (self.inputs, self.targets))
-        return replace(self, inputs=inputs, targets=targets, groups=self.groups and [self.groups[row] for row in rows])
+        inputs, targets, groups, texts = (
+            [values[row] for row in rows] if values else []
+            for values in list[Any]([self.inputs, self.targets, self.groups, self.texts])
+        )
+        return replace(self, inputs=inputs, targets=targets, groups=groups or None, texts=texts)
 
 
 Splits = dict[str, Examples]  # under "train", "dev" and "test"

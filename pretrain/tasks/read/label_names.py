@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,23 @@ def keys_in(labels: Iterable[str], known: dict[Key, str]) -> dict[str, Key]:
     if len(alike) < len(known) or len(set(map(loose, keys))) < len(keys) or not known.keys().isdisjoint(keys.values()):
         return keys
     return {label: alike.get(loose(label), key) for label, key in keys.items()}
+
+
+def model_labels(names: Sequence[str]) -> dict[Key, str]:
+    """Those of a trained model, in its own order. Of two that are spelled alike, a file can name only the first."""
+    known: dict[Key, str] = {}
+    for place, name in enumerate(names):
+        known[(math.inf, name, str(place)) if label_key(name) in known else label_key(name)] = name
+    return known
+
+
+def keys_for_model(labels: Iterable[str], known: dict[Key, str]) -> dict[str, Key]:
+    """As `keys_in`. A file may also give a model's labels by their numbers."""
+    keys, numbered = keys_in(labels, known), {label_key(str(place)): key for place, key in enumerate(known)}
+    if known.keys().isdisjoint(keys.values()) and numbered.keys() >= set(keys.values()):
+        log.info("Labels   %s", ", ".join(f"{each} is {known[numbered[keys[each]]]!r}" for each in sorted(keys)[:10]))
+        return {label: numbered[key] for label, key in keys.items()}
+    return keys
 
 
 def joined_cell(cells: Collection[str], signs: str = SEPARATORS + _OTHER_SIGNS) -> tuple[str, str] | None:

@@ -15,13 +15,21 @@ from pretrain.data.read.labelled import TEXTS
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.examples import Examples, Splits
-from pretrain.tasks.read.label_names import SEPARATORS, joined_cell, keys_in, label_text, learned_labels
+from pretrain.tasks.read.label_names import (
+    SEPARATORS,
+    joined_cell,
+    keys_for_model,
+    keys_in,
+    label_text,
+    learned_labels,
+    model_labels,
+)
 from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
 
-_NAMES = ("labels", "label", "tags", "categories", "topics", "genres", "classes", "targets", "target")
+_NAMES = ("labels", "label", "tags", "categories", "topics", "genres", "classes", "targets", "target", "accept")
 _MARKS = dict.fromkeys(("1", "true", "yes", "x"), True) | dict.fromkeys(("0", "false", "no", ""), False)
 _QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*{quote}" for quote in "'\"")
 _ITEM = re.compile(rf"{_QUOTED}|[^\s,]+")
@@ -40,14 +48,15 @@ class LabelSets:
 
 def has_label_lists(path: Path, settings: TaskSettings) -> bool:
     names = [column_key(settings.label_column)] if settings.label_column else _NAMES
-    return columns.holds_lists(path) and any(
+    return columns.holds_lists(path, settings) and any(
         isinstance(row.get(name), list) for row in columns.first_rows(path, settings) for name in names
     )
 
 
-def read_label_sets(settings: TaskSettings) -> LabelSets:
-    files = settings.files
-    texts, sources = _columns(files["train"], settings)
+def read_label_sets(settings: TaskSettings, trained: Sequence[str] = ()) -> LabelSets:
+    """`trained` has the labels of a model that is only scored."""
+    files, first = settings.files, settings.files[settings.first]
+    texts, sources = _columns(first, settings)
     read = {name: _read(path, texts, sources, settings) for name, path in files.items()}
     if len(sources) > 1:
         sets = {name: [_marked(files[name], sources, row) for row in each.targets] for name, each in read.items()}
@@ -57,17 +66,18 @@ def read_label_sets(settings: TaskSettings) -> LabelSets:
         if not any(each):
             raise UserError(f"no example in {files[name]} has a label under {', '.join(sources[:10])}")
 
-    known = learned_labels(files["train"], chain(*sets["train"]))
-    keys = {name: keys_in(chain(*each), known) for name, each in sets.items()}
+    known = model_labels(trained) or learned_labels(first, chain(*sets[settings.first]))
+    keys = {name: (keys_for_model if trained else keys_in)(chain(*each), known) for name, each in sets.items()}
     unseen = dict(sorted((key, label) for each in keys.values() for label, key in each.items() if key not in known))
     if len(known) > _MOST_LABELS:
-        raise UserError(f"{files['train']} has {len(known):,} different labels, too many: see --label-column")
+        raise UserError(f"{first} has {len(known):,} different labels, too many: see --label-column")
     if len(known) == 1:
-        raise UserError(f"{files['train']} has only one label, {next(iter(known.values()))[:40]!r}: use --task classes")
+        raise UserError(f"{first} has only one label, {next(iter(known.values()))[:40]!r}: use --task classes")
     if unseen:
-        log.warning(
-            "%s lacks, and so the model will miss, these labels: %s", files["train"], columns.quoted(unseen.values())
-        )
+        source = "the model's training" if trained else first
+        log.warning("%s lacks, and so the model will miss, these labels: %s", source, columns.quoted(unseen.values()))
+    if trained and all(known.keys().isdisjoint(each.values()) for each in keys.values()):
+        raise UserError(f"{first} has none of the model's labels, which are {columns.quoted(trained)}")
     numbers = {key: number for number, key in enumerate(known | unseen)}
     splits = {
         name: Examples(read[name].inputs, [sorted({numbers[keys[name][label]] for label in own}) for own in each])
@@ -136,14 +146,15 @@ def _from_cells(files: dict[str, Path], column: str, cells: dict[str, list[Any]]
     """All files are read in one way: by the same separator, and as labels or as a 0 or 1 for each label."""
     separator = _separator(chain(*cells.values()))
     sets = {name: [_items(files[name], column, value, separator) for value in each] for name, each in cells.items()}
-    if not any(map(_is_list, cells["train"])):
-        _refuse_unsplit(files["train"], column, sets["train"], separator)
-    width = len(sets["train"][0])
-    if width < 2 or not all(len(own) == width and None not in map(_mark, own) for own in sets["train"]):
+    first = next(iter(files))
+    if not any(map(_is_list, cells[first])):
+        _refuse_unsplit(files[first], column, sets[first], separator)
+    width = len(sets[first][0])
+    if width < 2 or not all(len(own) == width and None not in map(_mark, own) for own in sets[first]):
         return sets
     for name, each in sets.items():
         if any(len(own) != width for own in each):
-            raise UserError(f"{files[name]}: {column} must hold {width} zeros and ones, as in {files['train']}")
+            raise UserError(f"{files[name]}: {column} must hold {width} zeros and ones, as in {files[first]}")
     names = [str(place) for place in range(width)]
     return {name: [_marked(files[name], names, own) for own in each] for name, each in sets.items()}
 

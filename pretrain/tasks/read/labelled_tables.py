@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,17 @@ from pretrain.data.read.labelled import TEXTS
 from pretrain.errors import UserError
 from pretrain.tasks.read.columns import cell, quoted, text_and_label
 from pretrain.tasks.read.examples import Examples, Splits
-from pretrain.tasks.read.label_names import Key, joined_cell, keys_in, label_key, label_text, learned_labels, twins
+from pretrain.tasks.read.label_names import (
+    Key,
+    joined_cell,
+    keys_for_model,
+    keys_in,
+    label_key,
+    label_text,
+    learned_labels,
+    model_labels,
+    twins,
+)
 from pretrain.tasks.read.scores import are_scores, decimal, read_scores
 from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
@@ -30,20 +41,21 @@ class LabelledTable:
     splits: Splits  # whose targets are numbers of classes, or scores
 
 
-def read_labelled_table(settings: TaskSettings) -> LabelledTable:
-    files, was_asked = settings.files, settings.task is not None
-    texts, label = text_and_label(files["train"], settings)
+def read_labelled_table(settings: TaskSettings, trained: Sequence[str] = ()) -> LabelledTable:
+    """`trained` has the classes of a model that is only scored."""
+    files, first, was_asked = settings.files, settings.first, settings.task is not None
+    texts, label = text_and_label(files[first], settings)
     read = {name: _read(path, texts, label, settings) for name, path in files.items()}
-    labels, splits = read["train"].targets, {}
-    is_score = settings.task == "score" if was_asked else are_scores(files["train"], label, labels, len(texts) == 2)
-    classes = {} if is_score else _classes(files["train"], label, labels, was_asked)
+    labels, splits = read[first].targets, {}
+    is_score = settings.task == "score" if was_asked else are_scores(files[first], label, labels, len(texts) == 2)
+    classes = {} if is_score else model_labels(trained) or _classes(files[first], label, labels, was_asked)
     for name, examples in read.items():
         path, own = files[name], examples.targets
-        targets = read_scores(path, own, was_asked) if is_score else _numbers(path, own, classes)
+        targets = read_scores(path, own, was_asked) if is_score else _numbers(path, own, classes, bool(trained))
         splits[name] = Examples(examples.inputs, targets)
-    if len(set(splits["train"].targets)) == 1:
+    if not trained and len(set(splits[first].targets)) == 1:
         raise UserError(
-            f"every {label} in {files['train']} is {labels[0]!r}, so there is nothing to learn; see --label-column"
+            f"every {label} in {files[first]} is {labels[0]!r}, so there is nothing to learn; see --label-column"
         )
     return LabelledTable(texts, label, list(classes.values()) or None, splits)
 
@@ -123,11 +135,12 @@ def _doubt(names: dict[Key, str], counts: Counter[Key]) -> str | None:
     return None
 
 
-def _numbers(path: Path, labels: list[str], classes: dict[Key, str]) -> list[int]:
-    numbers, keys = {key: number for number, key in enumerate(classes)}, keys_in(labels, classes)
+def _numbers(path: Path, labels: list[str], classes: dict[Key, str], of_model: bool) -> list[int]:
+    numbers = {key: number for number, key in enumerate(classes)}
+    keys = (keys_for_model if of_model else keys_in)(labels, classes)
     for label, key in keys.items():
         if key not in numbers:
             hint = "; GLUE's test splits hide their labels, so use the validation split" if label == "-1" else ""
-            known = quoted(classes.values())
-            raise UserError(f"{path} has the class {label[:40]!r}, which is not among those of --train ({known}){hint}")
+            known = f"{'the model' if of_model else '--train'} ({quoted(classes.values())})"
+            raise UserError(f"{path} has the class {label[:40]!r}, which is not among those of {known}{hint}")
     return [numbers[keys[label]] for label in labels]

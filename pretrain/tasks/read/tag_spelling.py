@@ -1,7 +1,7 @@
 """Tags that mark where entities begin and end: BIO, BIOES, BILOU and BMES, with the mark before or after the type."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 OUTSIDE = "O"
 
@@ -21,6 +21,14 @@ def marked_as(tags: Iterable[str]) -> re.Pattern[str] | None:
     if any(re.match("[BI][-_].", tag) for tag in upper) or ("B" in upper and upper <= set("BIMESLUO")):
         return _PREFIX
     return None
+
+
+def with_prefixes(tags: Sequence[str]) -> tuple[list[str], bool]:
+    """A model's tags as the readers spell them, and whether they have prefixes. Then one such as PAD becomes O."""
+    if not (pattern := marked_as(tags)):
+        return list(tags), False
+    found = (pattern.fullmatch(tag) for tag in tags)
+    return ["-".join(filter(None, [each["mark"].upper(), each["type"]])) if each else OUTSIDE for each in found], True
 
 
 def is_marked(tag: str) -> bool:

@@ -1,4 +1,4 @@
-"""Sentences with a tag for each word, from CoNLL files or from tables of lists, and what their tags mean."""
+"""Sentences with a tag for each word, from CoNLL files, tables of lists or spans, and what their tags mean."""
 
 import operator
 import re
@@ -12,6 +12,7 @@ from pretrain.tasks.read import columns, conll
 from pretrain.tasks.read.conll import TAG_COLUMNS, WORD_COLUMNS, Sentence
 from pretrain.tasks.read.examples import Examples, Splits
 from pretrain.tasks.read.label_names import Key, label_key, label_text
+from pretrain.tasks.read.spans import read_spans, span_column
 from pretrain.tasks.read.tag_spelling import OUTSIDE, marked_as
 from pretrain.tasks.read.used_rows import used_rows
 from pretrain.tasks.settings import TaskSettings
@@ -21,7 +22,11 @@ _SEVERAL = re.compile(r"[|,;+#][BIES]-.")  # as in B-ORG|B-LOC
 
 def looks_tagged(path: Path, settings: TaskSettings) -> bool:
     """Whether a file is one of words and their tags, and not a table of texts."""
-    if columns.holds_lists(path):
+    if column := span_column(path, settings):  # beside a label for the whole text, they may be only highlights
+        head = columns.first_rows(path, settings)
+        labels = (name for name in columns.LABELS if name != column and not settings.label_column)
+        return not any(row.get(name) for name in labels for row in head)
+    if columns.holds_lists(path, settings):
         head = columns.first_rows(path, settings)
         return _list_column(head, map(column_key, settings.text_column or WORD_COLUMNS)) is not None
     layout, rows = conll.read_layout(path, settings)
@@ -47,9 +52,11 @@ def read_tagged_sentences(settings: TaskSettings) -> tuple[Splits, bool]:
     """Also whether the tags have prefixes, such as B- and I-. Suffixes become prefixes, as stock pipelines expect."""
     if len(settings.text_column) > 1:
         raise UserError("--task tags takes one --text-column, that of the words")
-    read = {name: _read(path, settings) for name, path in settings.files.items()}
-    train, names = settings.files["train"], dict(enumerate(settings.tag_names))
-    found = set(chain.from_iterable(sentence.tags for sentence in read["train"]))
+    read, unaligned = {}, {}
+    for name, path in settings.files.items():
+        read[name], unaligned[name] = _read(path, settings)
+    train, names = settings.files[settings.first], dict(enumerate(settings.tag_names))
+    found = set(chain.from_iterable(sentence.tags for sentence in read[settings.first]))
     if not names and all(tag.lstrip("-").isdecimal() for tag in found):
         raise UserError(
             f"the tags of {train} are numbers, which do not tell where an entity begins: "
@@ -77,36 +84,46 @@ def read_tagged_sentences(settings: TaskSettings) -> tuple[Splits, bool]:
     splits, cleaned = {}, dict[str, str]()
     for name, sentences in read.items():
         path = settings.files[name]
-        unit = "row" if columns.holds_lists(path) else "line"
+        unit = "row" if columns.holds_lists(path, settings) or sentences[0].text else "line"
         for sentence in sentences:
             for tag, place in zip(sentence.tags, sentence.places, strict=True):
                 if tag not in cleaned:
                     cleaned[tag] = clean(tag, f"{path}, {unit} {place}")
         tags = [[cleaned[tag] for tag in sentence.tags] for sentence in sentences]
-        splits[name] = Examples([sentence.words for sentence in sentences], tags)
+        words, texts = [each.words for each in sentences], [each.text for each in sentences if each.text]
+        splits[name] = Examples([*words], tags, texts=texts, unaligned=unaligned[name])
     if len({cleaned[tag] for tag in found}) == 1:
         raise UserError(f"every tag in {train} is {found.pop()!r}, so there is nothing to learn; see --label-column")
-    if len(found) > max(1000, sum(map(len, splits["train"].inputs)) / 10):
+    if len(found) > max(1000, sum(map(len, splits[settings.first].inputs)) / 10):
         raise UserError(f"{train} has {len(found):,} different tags, too many: name their column with --label-column")
     return splits, bool(pattern)
 
 
-def _read(path: Path, settings: TaskSettings) -> list[Sentence]:
-    sentences = (_read_lists if columns.holds_lists(path) else conll.read_conll)(path, settings)
+def _read(path: Path, settings: TaskSettings) -> tuple[list[Sentence], int | None]:
+    """Also how many spans do not fit the words, if the file has spans."""
+    holds_lists, unaligned = columns.holds_lists(path, settings), None
+    if not (holds_lists and all(_list_columns(path, settings))) and (column := span_column(path, settings)):
+        sentences, unaligned = read_spans(path, column, settings)
+    else:
+        sentences = (_read_lists if holds_lists else conll.read_conll)(path, settings)
     if not sentences:
         raise UserError(f"{path} has no examples")
-    return sentences
+    return sentences, unaligned
+
+
+def _list_columns(path: Path, settings: TaskSettings) -> tuple[str | None, str | None]:
+    """Those of the words and of their tags."""
+    head = columns.first_rows(path, settings)
+    words = _list_column(head, map(column_key, settings.text_column or WORD_COLUMNS))
+    return words, _list_column(head, [column_key(settings.label_column)] if settings.label_column else TAG_COLUMNS)
 
 
 def _read_lists(path: Path, settings: TaskSettings) -> list[Sentence]:
-    head = columns.first_rows(path, settings)
-    words = _list_column(head, map(column_key, settings.text_column or WORD_COLUMNS))
-    tags = _list_column(head, [column_key(settings.label_column)] if settings.label_column else TAG_COLUMNS)
+    words, tags = _list_columns(path, settings)
     if not (words and tags):
-        columns.refuse_spans(path, head, columns.names_in(head))
+        head = columns.first_rows(path, settings)
         what, flag = ("tags", "--label-column") if words else ("words", "--text-column")
         raise columns.unclear(path, columns.names_in(head), f"say which holds the lists of {what}, with {flag}")
-    columns.refuse_spans(path, head, [tags])
     sentences = []
     for number, row in used_rows(path, (words, tags), settings).items():
         lists = row[words] or [], row[tags] or []
@@ -121,4 +138,10 @@ def _read_lists(path: Path, settings: TaskSettings) -> list[Sentence]:
 
 
 def _list_column(head: list[columns.Row], names: Iterable[str]) -> str | None:
-    return next((name for name in names if any(isinstance(row.get(name), list) for row in head)), None)
+    """Of single values, unlike the objects that tools save for tokens and spans."""
+
+    def holds_values(name: str) -> bool:
+        lists = [row[name] for row in head if isinstance(row.get(name), list)]
+        return bool(lists) and not any(isinstance(each, list | dict) for own in lists for each in own[:1])
+
+    return next(filter(holds_values, names), None)

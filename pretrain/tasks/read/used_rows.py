@@ -76,7 +76,7 @@ def _verdict_column(
         return None
     if given in cells:
         return given
-    if given and path == next(iter(settings.files.values())):  # a test file may have been cleaned already
+    if given and path == settings.files[settings.first]:  # a test file may have been cleaned already
         raise UserError(f"--verdict-column {settings.verdict_column}: {path} has no verdicts in such a column")
     doubt = None
     for name, words in cells.items():

@@ -19,6 +19,7 @@ _AUTO_CLASSES = {
     "ForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING_NAMES",
     "ForSequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES",
     "ForTokenClassification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES",
+    "ForQuestionAnswering": "MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES",
     "Model": "MODEL_MAPPING_NAMES",
 }
 # `transformers` lists these among its masked language models, but none is a plain encoder of text.

@@ -86,7 +86,7 @@ class StockEncoder(Encoder):
         offsets, device = tokens.all_layout.cu_seqlens_k, tokens.input_ids.device
         lengths = np.diff(offsets)
         cost = 0 if self.config.sees_padding else _CALL_COST[device.type]
-        for group in _grouped(np.argsort(-lengths, kind="stable"), lengths, cost):
+        for group in by_length(lengths, cost):
             steps = np.arange(lengths[group[0]])
             real = steps < lengths[group, None]  # [sequences, length]
             rows = offsets[group, None] + steps * real
@@ -202,9 +202,9 @@ def _add_aliases(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: A
     )
 
 
-def _grouped(order: Ints, lengths: Ints, cost: int) -> list[Ints]:
+def by_length(lengths: Ints, cost: int) -> list[Ints]:
     """Cuts sequences, the longest first, wherever that saves more tokens of padding than a call costs."""
-    groups, waiting = [], [order]
+    groups, waiting = [], [np.argsort(-lengths, kind="stable")]
     while waiting:
         group = waiting.pop()
         saved = (lengths[group[0]] - lengths[group]) * np.arange(len(group), 0, -1)

@@ -1,0 +1,111 @@
+"""A saved model with the head that it has, ready to answer: ours, the hub's, or an ONNX export."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pretrain.config.saved_model import SavedModelSettings
+from pretrain.errors import UserError
+from pretrain.model import ModelConfig, build_model
+from pretrain.model.config_files import read_stock_values
+from pretrain.model.families.table import new_classifier
+from pretrain.model.io import pretrained
+from pretrain.model.io.huggingface import CLASSIFYING, load_classifier, saved_for
+from pretrain.model.io.sentence_transformers import dense_weights
+from pretrain.model.size import require_room
+from pretrain.parallel import Group
+from pretrain.tasks.answer_head import AnswerHead, stored_limits
+from pretrain.tasks.heads import ClassHead, Head, LabelsHead, ScoreHead, TagHead
+from pretrain.tasks.networks import ANSWERING, TAGGING, Embedder, Tagger
+from pretrain.tasks.onnx_network import OnnxNetwork, is_onnx_folder
+from pretrain.tasks.pooling import Pooling, read_pooling
+from pretrain.tasks.search_heads import SearchHead
+from pretrain.tasks.text_setup import AnswerLimits, TextSetup
+
+
+@dataclass(frozen=True)
+class Trained:
+    task: str  # as --task has it. An embedder's is search
+    head: Head
+    setup: TextSetup
+    network: nn.Module  # of a model that is not ONNX, only rank 0 holds the weights
+
+
+def has_task_head(location: str) -> bool:
+    return any(saved_for(location, task) for task in (CLASSIFYING, TAGGING, ANSWERING))
+
+
+def open_trained(location: str, settings: SavedModelSettings, group: Group, max_length: int | None = None) -> Trained:
+    """Collective. A model without a task's head is an embedder, by default of the mean of its tokens' vectors."""
+    config = pretrained.open_config(location, group)
+    require_room(config, group, copies=1, more_on_root=1)
+    task, labels = group.on_root(lambda: _task_and_labels(location))
+    name, tokenizer = pretrained.open_tokenizer(config, location, settings, group)
+    setup = TextSetup(location, config, tokenizer, group.on_root(lambda: pretrained.saved_length(config, name)))
+    if task == "answers":
+        length, stated = group.on_root(lambda: stored_limits(location))
+        setup.max_length, setup.answer_limits = min(length, setup.max_length), AnswerLimits(**stated)
+    if task == "search":
+        setup.pooling = Pooling(**group.on_root(lambda: asdict(_pooling(config, location))))
+        setup.max_length = min(setup.pooling.max_length or setup.max_length, config.max_length)
+    setup.max_length = pretrained.check_length(config, max_length or setup.max_length)
+    setup.pooling, setup.is_cross_encoder = setup.pooling.within(max_length or config.max_length), task == "score"
+    heads = {"classes": ClassHead, "score": ScoreHead, "labels": LabelsHead, "tags": TagHead}
+    head = heads[task](labels) if task in heads else AnswerHead() if task == "answers" else SearchHead()
+    if group.on_root(lambda: is_onnx_folder(location)):
+        return Trained(task, head, setup, group.build(lambda: OnnxNetwork(Path(location), config, task)))
+    return Trained(task, head, setup, _network(task, head, setup, group).eval())
+
+
+def _task_and_labels(location: str) -> tuple[str, list[str]]:
+    if not (saved_for(location, CLASSIFYING) or saved_for(location, TAGGING)):
+        return "answers" if saved_for(location, ANSWERING) else "search", []
+    values = read_stock_values(location)
+    labels, problem = _labels(values, location), values.get("problem_type")
+    if saved_for(location, TAGGING):
+        return "tags", labels
+    if problem == "regression" and len(labels) > 1:
+        raise UserError(f"{location} gives {len(labels)} scores for a text, and only a model of one is supported")
+    return "labels" if problem == "multi_label_classification" else "score" if len(labels) == 1 else "classes", labels
+
+
+def _labels(values: dict[str, Any], location: str) -> list[str]:
+    try:
+        names = {int(number): str(name) for number, name in (values.get("id2label") or {}).items()}
+        count = len(names) or int(values.get("num_labels") or 2)
+        return [names[number] if names else f"LABEL_{number}" for number in range(min(count, 1 << 22))]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise UserError(f"the id2label in the config.json of {location} must name each label from 0 on") from None
+
+
+def _pooling(config: ModelConfig, location: str) -> Pooling:
+    files = config.sentence_files
+    return read_pooling(files, location, trains=False) if files else Pooling(normalizes=False)
+
+
+def _network(task: str, head: Head, setup: TextSetup, group: Group) -> nn.Module:
+    config, location = setup.config, setup.location
+    if task == "search":
+        embedder = Embedder(pretrained.open_model(config, location, group)[0], setup.pooling)
+        group.on_root(lambda: _load_dense(embedder, location))
+        return embedder
+    if task in ("tags", "answers"):
+        kind = TAGGING if task == "tags" else ANSWERING
+        tagger = group.build(lambda: Tagger(build_model(config), len(head.labels), 0, kind))
+        group.on_root(lambda: tagger.load(location))
+        return tagger
+    return group.build(
+        lambda: new_classifier(build_model(config), head.labels) if group.rank else load_classifier(config, location)
+    )
+
+
+def _load_dense(embedder: Embedder, location: str) -> None:
+    try:
+        for layer, weights in zip(
+            embedder.dense, dense_weights(embedder.config.sentence_files, location), strict=False
+        ):
+            layer.load_state_dict(weights)
+    except RuntimeError:
+        raise UserError(f"{location} has a Dense module whose weights do not fit its config.json") from None
