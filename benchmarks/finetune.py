@@ -1,6 +1,7 @@
 """Fine-tuning against Hugging Face's `Trainer`, and pair scoring against a stock loop, in CPU seconds on one thread.
 
 python -m benchmarks.finetune tags --train TRAIN.tsv --test TEST.tsv [--model NAME] [--turns 2]
+python -m benchmarks.finetune answers --train TRAIN.json --test TEST.json [--model NAME] [--turns 2]
 python -m benchmarks.finetune pairs --pairs BLIMP/ [--model NAME] [--samples 1340] [--turns 2]
 
 The two sides take turns, so that changes in the machine's load affect both equally.
@@ -24,20 +25,57 @@ TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
 TRAINERS = {"Trainer": {}, "Trainer, grouped by length": {"train_sampling_strategy": "group_by_length"}}
 
 
-def our_tags(options: argparse.Namespace) -> dict[str, float]:
+def ours(options: argparse.Namespace) -> dict[str, float]:
     """With default settings."""
     from pretrain import finetune
 
-    result = finetune(options.model, train=options.train, test=options.test, device="cpu", seed=options.seed)
-    return {"f1": result.f1, "steps": result.steps, "rate": result.learning_rate}
+    files = {"train": options.train, "test": options.test}
+    result = finetune(options.model, task=options.task, **files, device="cpu", seed=options.seed)
+    f1 = (result.whole_test or {"f1": result.f1})["f1"]
+    return {"f1": f1, "steps": result.steps, "rate": result.learning_rate, "longest": result.max_answer_length or 0}
+
+
+def stock_trainer(
+    model: Any, collator: Any, rows: list[dict[str, Any]], folder: str, options: argparse.Namespace
+) -> Any:
+    """For the same job: batches of 32 padded to their longest, fused AdamW, fp32, no logging, and no saving."""
+    from benchmarks.hf_trainer import HfTrainer, training_arguments
+
+    arguments = training_arguments(
+        folder,
+        per_device_train_batch_size=32,
+        per_device_eval_batch_size=32,
+        learning_rate=options.rate,
+        num_train_epochs=3,
+        warmup_steps=0.1,
+        weight_decay=0.01,
+        optim="adamw_torch_fused",
+        seed=options.seed,
+        use_cpu=True,
+        **TRAINERS[options.side],
+    )
+    return HfTrainer(model, arguments, data_collator=collator, train_dataset=rows)
+
+
+def stock_answers(options: argparse.Namespace) -> dict[str, float]:
+    import transformers
+
+    from benchmarks.stock_answers import best_answers, read_questions, squad_scores, windows_of, with_positions
+
+    train, test = read_questions(options.train), read_questions(options.test)
+    transformers.set_seed(options.seed)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(options.model)
+    rows = [with_positions(window, train) for window in windows_of(tokenizer, train)]
+    with tempfile.TemporaryDirectory() as scratch:
+        collator = transformers.DataCollatorWithPadding(tokenizer)
+        steps = stock_trainer(model, collator, rows, scratch, options).train().global_step
+    return {"f1": squad_scores(test, best_answers(model, tokenizer, test, options.longest))["f1"], "steps": steps}
 
 
 def stock_tags(options: argparse.Namespace) -> dict[str, float]:
-    """The same job: batches of 32 padded to their longest, fused AdamW, fp32, no logging, and no saving."""
     import seqeval.metrics
     import transformers
-
-    from benchmarks.hf_trainer import HfTrainer, training_arguments
 
     def read(path: Path) -> list[list[list[str]]]:
         return [[line.split("\t") for line in block.splitlines()] for block in path.read_text().strip().split("\n\n")]
@@ -58,21 +96,8 @@ def stock_tags(options: argparse.Namespace) -> dict[str, float]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForTokenClassification.from_pretrained(options.model, num_labels=len(tags))
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = training_arguments(
-            scratch,
-            per_device_train_batch_size=32,
-            per_device_eval_batch_size=32,
-            learning_rate=options.rate,
-            num_train_epochs=3,
-            warmup_steps=0.1,
-            weight_decay=0.01,
-            optim="adamw_torch_fused",
-            seed=options.seed,
-            use_cpu=True,
-            **TRAINERS[options.side],
-        )
         collator = transformers.DataCollatorForTokenClassification(tokenizer)
-        trainer = HfTrainer(model, arguments, data_collator=collator, train_dataset=encode(train))
+        trainer = stock_trainer(model, collator, encode(train), scratch, options)
         steps = trainer.train().global_step
         logits, labels, _ = trainer.predict(encode(test))
     truth, guesses = (
@@ -93,16 +118,16 @@ def one_side(options: argparse.Namespace) -> None:
 
         from benchmarks import hf_trainer  # noqa: F401
     started = time.process_time()
-    result = (our_tags if options.side == "pretrain" else stock_tags)(options)
+    result = (ours if options.side == "pretrain" else stock_tags if options.task == "tags" else stock_answers)(options)
     print(json.dumps(result | {"work": time.process_time() - started, "process": time.process_time()}))
 
 
-def tags(options: argparse.Namespace) -> None:
+def fine_tunes(options: argparse.Namespace) -> None:
     runs: dict[str, list[dict[str, float]]] = {side: [] for side in ("pretrain", *TRAINERS)}
     for seed in range(options.turns):
         for side, done in runs.items():
-            rate = ["--rate", str(runs["pretrain"][0]["rate"])] if side != "pretrain" else []
-            command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--side", side, "--seed", str(seed), *rate]
+            same = [f"--{name}={run[name]}" for run in runs["pretrain"][:1] for name in ("rate", "longest")]
+            command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--side", side, "--seed", str(seed), *same]
             ended = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
             if ended.returncode:
                 sys.exit(ended.stderr)
@@ -165,9 +190,9 @@ def pairs(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     measures = parser.add_subparsers(required=True)
-    for measure in (tags, pairs):
-        own = measures.add_parser(measure.__name__)
-        own.set_defaults(measure=measure, side=None)
+    for name, measure in {"tags": fine_tunes, "answers": fine_tunes, "pairs": pairs}.items():
+        own = measures.add_parser(name)
+        own.set_defaults(measure=measure, task=name, side=None)
         own.add_argument("--model", default=TINY_BERT)
         own.add_argument("--turns", type=int, default=2)
         if measure is pairs:
@@ -175,8 +200,8 @@ if __name__ == "__main__":
             own.add_argument("--samples", type=int, default=1340)
             continue
         for flag in ("--train", "--test"):
-            own.add_argument(flag, type=Path, required=True, help="a word, a tab and a tag on each line")
-        for flag, kind in (("--side", str), ("--seed", int), ("--rate", float)):
+            own.add_argument(flag, type=Path, required=True, help="a word, a tab and a tag a line, or SQuAD's JSON")
+        for flag, kind in (("--side", str), ("--seed", int), ("--rate", float), ("--longest", int)):
             own.add_argument(flag, type=kind, help=argparse.SUPPRESS)
     options = parser.parse_args()
     (one_side if options.side else options.measure)(options)

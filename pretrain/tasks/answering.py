@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import replace
+from typing import TypeVar, cast
 
 import torch
 
 from pretrain.errors import DivergedError, UserError
 from pretrain.model import Ops, choose_ops
+from pretrain.model.ops.cpu import CpuOps
+from pretrain.model.ops.int16 import Int16Ops
 from pretrain.parallel import Group
 from pretrain.tasks.onnx_network import OnnxNetwork
 from pretrain.tasks.runner import Runner
@@ -26,23 +29,28 @@ class Answering:
     """Making it is collective, and gives every rank the weights."""
 
     def __init__(
-        self,
-        model: Trained,
-        device: torch.device,
-        precision: Precision | None,
-        micro_batch_size: int | None,
-        group: Group,
+        self, model: Trained, device: torch.device, precision: str | None, micro_batch_size: int | None, group: Group
     ) -> None:
-        network, self._location, alone = model.network.to(device), model.setup.location, Group()
+        network, self._location = model.network.to(device), model.setup.location
         if weights := list(network.state_dict().values()):
             group.broadcast_weights(weights)
-        precisions: list[Precision] = [precision or ("fp16" if device.type == "cuda" else "fp32"), "fp32"]
-        self._runners = []
-        for each in dict.fromkeys(precisions):
-            is_onnx = isinstance(network, OnnxNetwork)
-            ops = Ops() if is_onnx else choose_ops(model.setup.config, device, DTYPES[each], group)
-            context = "fp32" if ops.rounds_itself else each
-            self._runners.append(Runner(network, ops, context, device, alone, _TOKENS[device.type], micro_batch_size))
+        run = Runner(network, Ops(), "fp32", device, Group(), _TOKENS[device.type], micro_batch_size)
+        self._runners = [run]  # the first is at work, and the last is in fp32
+        if isinstance(network, OnnxNetwork):
+            return
+        run.ops = choose_ops(model.setup.config, device, torch.float32, group)
+        kernels = run.ops.kernels if isinstance(run.ops, CpuOps) else None
+        if precision is None:
+            has_int16 = all(group.gather(bool(kernels and kernels.call("int16_is_faster"))))
+            precision = "fp16" if device.type == "cuda" else "int16" if has_int16 else "fp32"
+        if precision == "int16":
+            if not kernels:
+                raise UserError("--precision int16 needs the CPU kernels, which do not run this model here")
+            self._runners.insert(0, replace(run, ops=Int16Ops(kernels)))
+        elif precision != "fp32":
+            ops = choose_ops(model.setup.config, device, DTYPES[precision], group)
+            context = cast(Precision, "fp32" if ops.rounds_itself else precision)
+            self._runners.insert(0, replace(run, ops=ops, precision=context))
 
     @torch.no_grad()
     def attempt(self, work: Callable[[Runner], T]) -> T:

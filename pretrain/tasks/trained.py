@@ -10,7 +10,7 @@ from pretrain.config.saved_model import SavedModelSettings
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig, build_model
 from pretrain.model.config_files import read_stock_values
-from pretrain.model.families.table import new_classifier
+from pretrain.model.families.table import new_classifier, parse_config
 from pretrain.model.io import pretrained
 from pretrain.model.io.huggingface import CLASSIFYING, load_classifier, saved_for
 from pretrain.model.io.sentence_transformers import dense_weights
@@ -37,9 +37,15 @@ def has_task_head(location: str) -> bool:
     return any(saved_for(location, task) for task in (CLASSIFYING, TAGGING, ANSWERING))
 
 
-def open_trained(location: str, settings: SavedModelSettings, group: Group, max_length: int | None = None) -> Trained:
+def open_trained(
+    location: str, settings: SavedModelSettings, group: Group, max_length: int | None = None, *, to_save: bool = False
+) -> Trained:
     """Collective. A model without a task's head is an embedder, by default of the mean of its tokens' vectors."""
     config = pretrained.open_config(location, group)
+    if getattr(config, "sinusoidal_pos_embds", False) and not to_save:
+        # That only says how DistilBERT's table of positions was made, and the table is among its weights.
+        fast = parse_config(config.stock_values() | {"sinusoidal_pos_embds": False}, location)
+        config = fast.model_copy(update={"sentence_files": config.sentence_files})
     require_room(config, group, copies=1, more_on_root=1)
     task, labels = group.on_root(lambda: _task_and_labels(location))
     name, tokenizer = pretrained.open_tokenizer(config, location, settings, group)

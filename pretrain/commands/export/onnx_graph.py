@@ -109,11 +109,11 @@ def write_int8(source: Path, path: Path) -> None:
 
     Weights use 7 of the bits, since on an x86 CPU without VNNI the sum of two 8-bit products can overflow.
     """
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
-    # Without a handler, the quantizer's advice would give the root logger one for good.
+    # If the root logger has no handler, the quantizer gives it one for good.
     logging.root.addHandler(quiet := logging.NullHandler())
     try:
+        from onnxruntime.quantization import QuantType, quantize_dynamic
+
         kinds = ["MatMul", "Gather"]
         quantize_dynamic(source, path, kinds, per_channel=True, reduce_range=True, weight_type=QuantType.QInt8)
     finally:

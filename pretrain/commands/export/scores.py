@@ -42,7 +42,7 @@ class Test:
 
     def measure(self, model: Trained) -> Measured:
         """On this rank's cores. The time is that of the model alone, without tokenizing."""
-        task, answering = self._task, Answering(model, torch.device("cpu"), None, None, Group())
+        task, answering = self._task, Answering(model, torch.device("cpu"), "fp32", None, Group())
         data, started = task.tokenize(self.examples, model.setup), time.perf_counter()
         predictions = answering.attempt(lambda run: task.predict(run, data)).numpy()
         speed, statistics = (

@@ -90,7 +90,7 @@ def _open(location: str, settings: ExportSettings) -> _Opened:
     config = pretrained.open_config(location, alone)
 
     def with_its_head() -> _Opened:
-        trained = open_trained(location, settings, alone)
+        trained = open_trained(location, settings, alone, to_save=True)
         assert isinstance(trained.network, Network)
         kind = trained.task if settings.head else "encoder"
         return _Opened(trained.network, trained.setup.tokenizer, kind, trained if settings.head else None)

@@ -35,8 +35,8 @@ class PredictSettings(ReadingSettings, OneModelSettings):
     """Which of an embedder's prompts is put before each text. Default: the model's default one, if it has one."""
     allow_no_answer: bool | None = None
     """Whether a question may get the empty answer. Default: if finetune trained the model on such questions."""
-    precision: Literal["fp16", "bf16", "fp32"] | None = None
-    """Of the matrix products. Default: fp16 on GPUs, and fp32 on CPUs or after an overflow."""
+    precision: Literal["fp16", "bf16", "int16", "fp32"] | None = None
+    """Of the matrix products. Default: fp16 on GPUs, int16 on CPUs where it is faster, and else fp32."""
     micro_batch_size: PositiveInt | None = None
     """The most sequences in a micro-batch. Default: by their tokens."""
 

@@ -20,7 +20,7 @@ class Kernels:
 
     def __init__(self, target: str | None = None) -> None:
         self._target, self._library = target, build.compiled(target)
-        self._library.word_loss_room.restype = ctypes.c_int64
+        self._library.word_loss_room.restype = self._library.int16_room.restype = ctypes.c_int64
         self.lanes: int = self._library.vector_lanes()
         asked = os.environ.get("PRETRAIN_KERNELS")
         # On ARM, torch has the vendors' libraries, which use SVE and Apple's matrix unit.

@@ -42,7 +42,7 @@ class CpuOps(Ops):
     def linear_gelu(self, x: Tensor, layer: nn.Linear, gated: bool = False) -> Tensor:
         if gated:
             return run(_GatedGelu, self, self.linear(x, layer))
-        return run(_Gelu, self, self._without_bias(x, layer), layer.bias)
+        return run(_Gelu, self, self._without_bias(x, layer), layer.bias, torch.is_grad_enabled())
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         return run(_Dropout, self, x.contiguous(), float(rate)) if rate else x
@@ -170,8 +170,8 @@ class _Gelu(Function):
     """Overwrites x. The slope's memory takes the gradient, as nothing reads it again."""
 
     @staticmethod
-    def forward(ctx: Any, ops: CpuOps, x: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.ops, ctx.bias, slope = ops, bias, torch.empty_like(x) if any(ctx.needs_input_grad) else None
+    def forward(ctx: Any, ops: CpuOps, x: Tensor, bias: Tensor | None, with_grad: bool) -> Tensor:
+        ctx.ops, ctx.bias, slope = ops, bias, torch.empty_like(x) if with_grad and any(ctx.needs_input_grad) else None
         ops.kernels.call("gelu", x, slope, bias, *x.shape)
         ctx.mark_dirty(x)
         ctx.save_for_backward(slope)
@@ -181,7 +181,7 @@ class _Gelu(Function):
     def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:
         (slope,) = ctx.saved_tensors
         ctx.ops.kernels.call("gelu_backward", slope, _sink(ctx.bias), d.contiguous(), *d.shape)
-        return None, slope, None
+        return None, slope, None, None
 
 
 class _GatedGelu(Function):
