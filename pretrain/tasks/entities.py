@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pretrain.data.arrays import Ints
+from pretrain.data.arrays import Flags, Ints
 from pretrain.tasks.read.tag_spelling import OUTSIDE
 
 
@@ -26,9 +26,13 @@ class Scheme:
         self._goes_on = np.array([prefix in "BIM" for prefix, _ in parts])  # the next word may belong to its entity
         self._joins = np.array([prefix in "IMEL" for prefix, _ in parts])  # it may belong to the last word's
 
-    def entities(self, tags: Ints, sentence_of: Ints) -> set[tuple[int, int, int]]:
-        """The first word, last word and type of each."""
+    def entities(self, tags: Ints, sentence_of: Ints, attached: Flags | bool = False) -> set[tuple[int, int, int]]:
+        """The first word, last word and type of each.
+
+        `attached` has the words but the first that follow no space. They can go on with an entity that has ended.
+        """
         kinds = self._type[tags]
-        joined = self._goes_on[tags[:-1]] & self._joins[tags[1:]] & (np.diff(kinds) == 0) & (np.diff(sentence_of) == 0)
+        joined = (self._goes_on[tags[:-1]] | attached) & self._joins[tags[1:]]
+        joined &= (np.diff(kinds) == 0) & (np.diff(sentence_of) == 0)
         firsts, lasts = (np.flatnonzero((kinds >= 0) & ~np.pad(joined, side)) for side in ((1, 0), (0, 1)))
         return set(zip(firsts.tolist(), lasts.tolist(), kinds[firsts].tolist(), strict=True))

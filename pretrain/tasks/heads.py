@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.data import Tokenizer
+from pretrain.data.arrays import Flags
 from pretrain.errors import UserError
 from pretrain.model.classifier import Classifier
 from pretrain.model.families.table import new_classifier
@@ -131,9 +132,9 @@ class TagHead(Head):
     labels: Sequence[str]
     rate_at_128 = 5e-4
 
-    def encode(self, inputs: Sequence[Sequence[str]], setup: TextSetup) -> EncodedTexts:
+    def encode(self, inputs: Sequence[Sequence[str]], setup: TextSetup, in_parts: Flags | None = None) -> EncodedTexts:
         check_words(inputs, setup)
-        if not len(texts := listed_words(setup.tokenizer, inputs, setup.max_length - 2)):
+        if not len(texts := listed_words(setup.tokenizer, inputs, setup.max_length - 2, in_parts)):
             raise UserError(f"the tokenizer of {setup.location} drops every word, such as {inputs[0][0]!r}")
         return texts.for_model(setup.config)
 

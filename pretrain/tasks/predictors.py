@@ -140,9 +140,9 @@ def _entities(model: Trained, raw: Sequence[str]) -> Block:
         # A word without a token of its own goes with the one before it.
         lasts = np.minimum(np.append(kept[1:], len(spans)), np.searchsorted(owners, owners[kept], "right")) - 1
         found: list[list[Row]] = [[] for _ in raw]
-        for first, last, kind in sorted(
-            scheme.entities(tags[kept].astype(np.int64), owners[kept]) if len(kept) else ()
-        ):
+        attached = spans[kept[1:], 0] == spans[lasts[:-1], 1]
+        entities = scheme.entities(tags[kept].astype(np.int64), owners[kept], attached) if len(kept) else set()
+        for first, last, kind in sorted(entities):
             owner, start, end = owners[kept[first]], int(spans[kept[first], 0]), int(spans[lasts[last], 1])
             score, text = round(float(scores[kept[first : last + 1]].mean()), 6), raw[owner][start:end]
             found[owner].append({"start": start, "end": end, "label": scheme.types[kind], "score": score, "text": text})

@@ -7,13 +7,16 @@ from itertools import pairwise
 import numpy as np
 
 from pretrain.data import Tokenizer
-from pretrain.data.arrays import Ints, offsets_of, ranges
+from pretrain.data.arrays import Flags, Ints, offsets_of, ranges
 from pretrain.data.tokenize.encode import encode_in_batches
+from pretrain.data.tokenize.huggingface import PythonTokenizer
 from pretrain.data.tokenize.starts import encode_starts
 from pretrain.tasks.encoding import EncodedTexts, framed, laid_out, special_count
 from pretrain.tasks.text_setup import TextSetup
+from pretrain.tasks.words import word_offsets
 
 _OVERLAP = 128  # tokens, between two windows of a question's context, as in BERT's recipe for SQuAD
+_OF_A_WORD = 1000  # characters in which its parts are looked for
 
 
 def equal_parts(setup: TextSetup, texts: Sequence[str]) -> tuple[EncodedTexts, Ints]:
@@ -25,18 +28,38 @@ def equal_parts(setup: TextSetup, texts: Sequence[str]) -> tuple[EncodedTexts, I
     return laid_out(setup.tokenizer, setup.config, [[part] for own in parts for part in own]), counts
 
 
-def listed_words(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], room: int) -> EncodedTexts:
-    """Each word's first piece is marked with the word's number. A word is cut to `room` pieces."""
+def listed_words(
+    tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], room: int, in_parts: Flags | None = None
+) -> EncodedTexts:
+    """Each word's first piece is marked with the word's number. A word is cut to `room` pieces.
+
+    In raw text, a word such as U.S. is several. Of the words `in_parts`, the first piece of each further part is marked
+    too, with the word's number after those of all words.
+    """
     distinct: dict[str, int] = {}
     words = np.array([distinct.setdefault(word, len(distinct)) for sentence in sentences for word in sentence])
     pieces = word_pieces(tokenizer, list(distinct), room)
     sizes = np.array([len(each) for each in pieces])
-    ids = np.concatenate(pieces)[ranges(offsets_of(sizes)[words], sizes[words])]
+    places = ranges(offsets_of(sizes)[words], sizes[words])
+    ids = np.concatenate(pieces)[places]
     word_starts = offsets_of(sizes[words])
     marks, kept = np.full(len(ids), -1), np.flatnonzero(sizes[words])
+    if in_parts is not None and not isinstance(tokenizer, PythonTokenizer):
+        owners = np.arange(len(words)).repeat(sizes[words])
+        is_marked = _begin_parts(tokenizer.for_words, list(distinct), sizes)[places] & in_parts[owners]
+        marks[is_marked] = len(words) + owners[is_marked]
     marks[word_starts[kept]] = kept
     bounds = word_starts[offsets_of(np.array([len(sentence) for sentence in sentences]))]
     return _overlapping(tokenizer, ids, marks, bounds, room, len(words))
+
+
+def _begin_parts(tokenizer: Tokenizer, words: Sequence[str], sizes: Ints) -> Flags:
+    """[pieces of all words]: those that would begin a word in raw text."""
+    texts = [word[:_OF_A_WORD] for word in words]
+    _, marks, bounds = _first_tokens(tokenizer, texts, [word_offsets(text) for text in texts])
+    flags, counts = np.zeros(sizes.sum(), bool), np.minimum(sizes, np.diff(bounds))
+    flags[ranges(offsets_of(sizes)[:-1], counts)] = marks[ranges(bounds[:-1], counts)] >= 0
+    return flags
 
 
 def word_pieces(tokenizer: Tokenizer, words: Sequence[str], most: int) -> list[Ints]:
@@ -45,6 +68,11 @@ def word_pieces(tokenizer: Tokenizer, words: Sequence[str], most: int) -> list[I
 
 def words_in_text(tokenizer: Tokenizer, texts: Sequence[str], words: Sequence[Ints], room: int) -> EncodedTexts:
     """The same for texts that are tokenized whole. `words` has their offsets. A token stands for its first word."""
+    return _overlapping(tokenizer, *_first_tokens(tokenizer, texts, words), room, sum(map(len, words)))
+
+
+def _first_tokens(tokenizer: Tokenizer, texts: Sequence[str], words: Sequence[Ints]) -> tuple[Ints, Ints, Ints]:
+    """The ids, their marks, and where each text's begin."""
     ids, spans, bounds = tokenizer.as_stock.encode_with_offsets(texts)
     before = offsets_of(np.array([len(text) + 1 for text in texts]))[:-1]
     starts, ends = (spans + before.repeat(np.diff(bounds))[:, None]).T
@@ -54,7 +82,7 @@ def words_in_text(tokenizer: Tokenizer, texts: Sequence[str], words: Sequence[In
     marks = np.full(len(ids), -1)
     tokens, owners = np.unique(firsts[touched], return_index=True)
     marks[tokens] = touched[owners]
-    return _overlapping(tokenizer, ids, marks, bounds, room, len(word_starts))
+    return ids, marks, bounds
 
 
 def _overlapping(tokenizer: Tokenizer, ids: Ints, marks: Ints, bounds: Ints, room: int, outputs: int) -> EncodedTexts:

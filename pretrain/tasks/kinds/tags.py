@@ -61,10 +61,17 @@ class Tags(Task):
         return np.array([self._numbers[tag] for tags in examples.targets for tag in tags])
 
     def tokenize(self, examples: Examples, setup: TextSetup) -> Tokenized:
-        if not examples.texts:
-            return super().tokenize(examples, setup)
-        texts = self.head.encode_raw(examples.texts, setup)
-        return Tokenized(texts, self.targets(examples), len(texts))
+        """Training on lists of words also teaches the further parts of a word, which `predict` finds in raw text."""
+        targets = self.targets(examples)
+        if examples.texts:
+            texts = self.head.encode_raw(examples.texts, setup)
+        elif examples is self.splits.get("train"):
+            inner = self._inner[targets]
+            texts = self.head.encode(examples.inputs, setup, in_parts=inner < len(self.head.labels))
+            targets = np.concatenate([targets, inner])
+        else:
+            texts = self.head.encode(examples.inputs, setup)
+        return Tokenized(texts, targets, len(texts))
 
     def statistics(self, examples: Examples, predictions: NDArray[Any]) -> Statistics:
         """[sentences, types + 1, 3]: how many entities are right, guessed and actual. The last row counts words."""
