@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from pretrain.cli.flags import choices_of, flag_fields, help_of, section_of
-from pretrain.commands import compare, evaluate, export, finetune, prepare, report
+from pretrain.commands import compare, evaluate, export, finetune, predict, prepare, report
 from pretrain.config.settings import Settings, flag
 
 SETTINGS: dict[str, type[BaseModel]] = {
@@ -19,6 +19,7 @@ SETTINGS: dict[str, type[BaseModel]] = {
     "evaluate": evaluate.EvaluateSettings,
     "finetune": finetune.FinetuneSettings,
     "compare": compare.CompareSettings,
+    "predict": predict.PredictSettings,
     "export": export.ExportSettings,
 }
 _INTRODUCTION = """\
@@ -45,7 +46,7 @@ def _training() -> Iterator[str]:
 def _other_commands() -> Iterator[str]:
     """A flag is described under the first command that has it. Later ones with the same help only name it."""
     described = {(name, help_of(field)): "train" for name, field in flag_fields(Settings).items()}
-    for module in (prepare, report, evaluate, finetune, compare, export):
+    for module in (prepare, report, evaluate, finetune, compare, predict, export):
         command, positional = module.USAGE.command, module.USAGE.positional
         entries, shared = [], defaultdict(list)
         for name, field in flag_fields(SETTINGS[command]).items():

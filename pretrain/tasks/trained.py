@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from pretrain.config.saved_model import SavedModelSettings
+from pretrain.data.tokenize.locate import locate
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig, build_model
 from pretrain.model.config_files import read_stock_values
@@ -23,6 +24,8 @@ from pretrain.tasks.onnx_network import OnnxNetwork, is_onnx_folder
 from pretrain.tasks.pooling import Pooling, read_pooling
 from pretrain.tasks.search_heads import SearchHead
 from pretrain.tasks.text_setup import AnswerLimits, TextSetup
+
+_WITHOUT_TYPES = ("TokenizersBackend", "DistilBertTokenizer", "RobertaTokenizer", "XLMRobertaTokenizer")
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,17 @@ def open_trained(
     head = heads[task](labels) if task in heads else AnswerHead() if task == "answers" else SearchHead()
     if group.on_root(lambda: is_onnx_folder(location)):
         return Trained(task, head, setup, group.build(lambda: OnnxNetwork(Path(location), config, task)))
-    return Trained(task, head, setup, _network(task, head, setup, group).eval())
+    network = _network(task, head, setup, group).eval()
+    if config.segments > 1 and not to_save and not group.on_root(lambda: _gives_token_types(name)):
+        setup.config = config.model_copy(update={"type_vocab_size": 1})
+    return Trained(task, head, setup, network)
+
+
+def _gives_token_types(tokenizer: str) -> bool:
+    """A model whose tokenizer gives none was trained with one type for both texts of a pair."""
+    stated = locate(tokenizer).config
+    usual = [] if stated.get("tokenizer_class") in _WITHOUT_TYPES else ["token_type_ids"]
+    return "token_type_ids" in (stated.get("model_input_names") or usual)
 
 
 def _task_and_labels(location: str) -> tuple[str, list[str]]:

@@ -20,6 +20,7 @@ from pretrain.kernels.cpu.library import FORMATS
 from pretrain.kernels.cpu.products import Bf16Products, OwnProducts, Products, products_for
 from pretrain.model import Ops, choose_ops, named_config
 from pretrain.model.ops.cpu import CpuOps
+from pretrain.model.ops.int16 import Int16Ops
 from pretrain.optim.muon import _QUINTIC, orthogonalise
 from tests.helpers import cli, metrics, random_batch, weights
 from tests.kernels import arm
@@ -269,3 +270,27 @@ def test_the_kernels_compile_for_avx512(native, activations):
     if platform.machine() != "x86_64":
         pytest.skip("needs an x86 compiler")
     assert build.compiled("-march=skylake-avx512", activations).vector_lanes() == 16
+
+
+@given(st.integers(1, 70), st.integers(256, 400), st.integers(256, 700), st.booleans(), st.booleans())
+def test_int16_products_are_finer_than_fp16_and_never_overflow(library, m, n, k, has_bias, are_equal):
+    """Equal rows have the largest product that their norms allow."""
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(k, n, has_bias), torch.randn(m, k) * 10.0 ** torch.randint(-6, 6, (m, 1))
+    with torch.no_grad():
+        if are_equal:
+            layer.weight.copy_(x[0].sign())
+            x = x[0].sign() * x[:, :1]
+        ours, exact = Int16Ops(library).linear(x, layer), copy.deepcopy(layer).double()(x.double())
+    assert ((ours - exact).norm(dim=1) < 2e-4 * exact.norm(dim=1)).all()
+
+
+@torch.no_grad()
+def test_an_int16_row_depends_on_nothing_else(native, three_threads):
+    layer, x, ops = torch.nn.Linear(3000, 300), torch.randn(200, 3000), Int16Ops(native)
+    x[5], x[6, 7], x[8, 9] = 0, torch.inf, torch.nan
+    together = ops.linear(x, layer)
+    torch.set_num_threads(1)
+    alone = torch.cat([ops.linear(row[None], layer) for row in x])
+    torch.testing.assert_close(together, alone, atol=0, rtol=0, equal_nan=True)
+    assert torch.equal(together[5], layer.bias) and together.isfinite().any(1).sum() == 198

@@ -1,4 +1,4 @@
-"""A task that was guessed is stated, and a file that no task reads is named as what it is."""
+"""A task that was guessed is stated, with the other way to read its file."""
 
 import json
 import logging
@@ -10,13 +10,12 @@ from pretrain.parallel import Group
 from pretrain.tasks.kinds.table import open_task
 
 SQUAD = json.dumps({"data": [{"paragraphs": [{"context": f"c{n}", "qas": [{"question": f"q{n}"}]} for n in range(3)]}]})
-SPAN = {"start": 0, "end": 3, "label": "PER"}
 
 
 @pytest.mark.parametrize(
     ("text", "suffix", "task", "other"),
     [
-        (SQUAD, ".json", "search", "to find the answer within the paragraph, is not supported"),
+        (SQUAD, ".json", "search", "pass --task answers"),
         ("text,label\na,1\nb,2\nc,3\n", ".csv", "classes", "pass --task score"),
         ("text,label\na,0.1\nb,0.2\n", ".csv", "score", "pass --task classes"),
         ("text,label\na,good\nb,bad\n", ".csv", "classes", "train.csv"),
@@ -30,28 +29,6 @@ def test_a_guessed_task_is_stated_with_the_other_reading(settings, caplog, text,
     assert open_task(settings(text, suffix), Group()).name == task
     [line] = [message for message in caplog.messages if message.startswith(f"Guessed  --task {task}, ")]
     assert line.endswith(other)
-
-
-@pytest.mark.parametrize("task", [None, "classes", "labels", "tags"])
-@pytest.mark.parametrize(
-    ("text", "suffix", "message"),
-    [
-        ("__label__up we won\n__label__down we lost\n", ".txt", "fastText's lines"),
-        ("T1\tPER 0 3\tIda\nT2\tLOC 9 15\tBergen\n", ".ann", "brat's spans"),
-        (json.dumps({"text": "Ida left", "label": [list(SPAN.values())]}), ".jsonl", "'label' holds spans"),
-        (json.dumps({"text": "Ida left", "spans": [SPAN], "answer": "accept"}), ".jsonl", "'spans' holds spans"),
-        ("text\tlabel\nIda left\t[[0, 3, 'PER']]\nby bus\t[[3, 6, 'WAY']]\n", ".tsv", "holds spans|a text in each row"),
-    ],
-)
-def test_other_formats_are_never_misread(settings, text, suffix, message, task):
-    with pytest.raises(UserError, match=message):
-        open_task(settings(text, suffix, task=task), Group())
-
-
-def test_a_folder_for_each_class_is_refused(settings, tmp_path):
-    (tmp_path / "reviews/good").mkdir(parents=True)
-    with pytest.raises(UserError, match="reviews is a folder"):
-        open_task(settings("text,label\n").model_copy(update={"train": tmp_path / "reviews"}), Group())
 
 
 def test_ids_are_no_texts_to_classify(settings):

@@ -16,7 +16,7 @@ TABLES = (*DELIMITED, *JSON, *COLUMNAR)
 HEAD = 1 << 14  # characters that are read to detect a format
 _LINES = 60  # of those
 
-_TABLE_SUFFIXES = {f".{name}": name for name in TABLES} | {".ndjson": "jsonl", ".feather": "arrow", ".xlsx": "tsv"}
+_TABLE_SUFFIXES = {f".{name}": name for name in TABLES} | {".ndjson": "jsonl", ".feather": "arrow", ".xlsx": "csv"}
 _SUFFIXES = _TABLE_SUFFIXES | dict.fromkeys((".fasta", ".faa", ".fna"), "fasta")  # .fa is also Persian text
 _BEGINNINGS = {
     "jsonl": re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:'),

@@ -1,4 +1,4 @@
-"""The table in an Excel workbook, as the tab-separated text that Excel would save, so that every reader takes it."""
+"""The table in an Excel workbook, as the CSV text that Excel would save, so that every reader takes it."""
 
 import csv
 import datetime
@@ -72,7 +72,7 @@ def _lines(path: Path, sheet: Any) -> Iterator[bytes]:
     width = max(map(len, head), default=0)
     while head:
         text = io.StringIO()
-        writer = csv.writer(text, delimiter="\t", quoting=csv.QUOTE_ALL, lineterminator="\n")
+        writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
         writer.writerows(cells and cells + [""] * (width - len(cells)) for cells in head)
         yield text.getvalue().encode()
         with _naming_faults(path):

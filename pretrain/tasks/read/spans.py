@@ -1,6 +1,7 @@
 """Texts with spans of characters, as annotation tools save them, turned into words with BIO tags."""
 
 import logging
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -122,8 +123,7 @@ def _placed(text: str, words: Ints, spans: Sequence[_Span]) -> list[_Span]:
     """With offsets in the text's own characters. Browsers count an emoji twice, and some tools count CRLF once."""
 
     def fitting(spans: list[_Span]) -> int:
-        starts, ends = map(set, words.T.tolist())
-        return sum(_fits(text, span) and span.start in starts and span.end in ends for span in spans)
+        return sum(_fits(text, span) and not _touched(words, span)[2] for span in spans)
 
     def readings() -> Iterator[list[_Span]]:
         yield list(spans)
@@ -149,8 +149,14 @@ def _mark(tags: list[str], words: Ints, text: str, span: _Span, label: str) -> s
     """Tags the words that the span touches. Returns what is wrong with it, if anything."""
     if not _fits(text, span):
         return _MISPLACED
-    first, end = np.searchsorted(words[:, 1], span.start, "right"), np.searchsorted(words[:, 0], span.end)
+    first, end, cuts = _touched(words, span)
     if set(tags[first:end]) != {OUTSIDE}:
         return _OVERLAPS
     tags[first:end] = [f"B-{label}", *[f"I-{label}"] * (end - first - 1)]
-    return _WIDENED if words[first, 0] < span.start or words[end - 1, 1] > span.end else None
+    return _WIDENED if cuts else None
+
+
+def _touched(words: Ints, span: _Span) -> tuple[int, int, bool]:
+    """The first word and the end of those that the span touches, and whether it cuts one."""
+    first, end = bisect_right(words[:, 1], span.start), bisect_left(words[:, 0], span.end)
+    return first, end, first < end and bool(words[first, 0] < span.start or words[end - 1, 1] > span.end)
