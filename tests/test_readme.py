@@ -76,13 +76,18 @@ def test_the_tutorial(run, tmp_path):
     assert "3 of 3 planned steps" in (tmp_path / "my-bert" / "README.md").read_text()
 
 
-def test_adaptation(run, tmp_path):
-    lines = commands("Adapt a published model")
+def test_from_text_and_labels_to_predictions(run, tmp_path):
+    pytest.importorskip("onnxruntime")
+    lines = commands("From text and labels to predictions")
     hub_model(lines[0][lines[0].index("--init-from") + 1])
-    train, compare, finetune = map(run, lines)
+    films = (f"film {number} is {['dull', 'fine'][number % 2]},{number % 2}\n" for number in range(60))
+    (tmp_path / "labels.csv").write_text("text,label\n" + "".join(films))
+    (tmp_path / "new.csv").write_text("id,text\n7,a fine film\n")
+    train, finetune, _, compare, export = map(run, lines)
     assert re.findall(r"^  (\S+) +[\d.]+ -> [\d.]+", train, re.MULTILINE) == ["held-out"]
+    assert json.loads(finetune)["classes"] == ["0", "1"] and "In int8" in export
+    assert re.fullmatch(r"id,text,label,score\n7,a fine film,[01],[\d.]+\n", (tmp_path / "labelled.csv").read_text())
     assert json.loads(compare)["models"][1]["verdict"] in ("better", "worse", "unclear")
-    assert json.loads(finetune)["classes"] == ["0", "1"] and (tmp_path / "my-classifier" / "config.json").exists()
 
 
 @pytest.mark.long
