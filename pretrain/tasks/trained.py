@@ -35,6 +35,10 @@ class Trained:
     setup: TextSetup
     network: nn.Module  # of a model that is not ONNX, only rank 0 holds the weights
 
+    def require_one_score(self) -> None:
+        if self.task == "score" and (count := len(self.head.labels)) > 1:
+            raise UserError(f"{self.setup.location} gives {count} scores for a text, and only one can be used here")
+
 
 def has_task_head(location: str) -> bool:
     return any(saved_for(location, task) for task in (CLASSIFYING, TAGGING, ANSWERING))
@@ -66,13 +70,13 @@ def open_trained(
     if group.on_root(lambda: is_onnx_folder(location)):
         return Trained(task, head, setup, group.build(lambda: OnnxNetwork(Path(location), config, task)))
     network = _network(task, head, setup, group).eval()
-    if config.segments > 1 and not to_save and not group.on_root(lambda: _gives_token_types(name)):
+    if config.segments > 1 and task not in ("tags", "search") and not group.on_root(lambda: _gives_token_types(name)):
         setup.config = config.model_copy(update={"type_vocab_size": 1})
     return Trained(task, head, setup, network)
 
 
 def _gives_token_types(tokenizer: str) -> bool:
-    """A model whose tokenizer gives none was trained with one type for both texts of a pair."""
+    """A model whose tokenizer gives none was trained with one type for both texts of a pair, and is used so."""
     stated = locate(tokenizer).config
     usual = [] if stated.get("tokenizer_class") in _WITHOUT_TYPES else ["token_type_ids"]
     return "token_type_ids" in (stated.get("model_input_names") or usual)
@@ -85,9 +89,8 @@ def _task_and_labels(location: str) -> tuple[str, list[str]]:
     labels, problem = _labels(values, location), values.get("problem_type")
     if saved_for(location, TAGGING):
         return "tags", labels
-    if problem == "regression" and len(labels) > 1:
-        raise UserError(f"{location} gives {len(labels)} scores for a text, and only a model of one is supported")
-    return "labels" if problem == "multi_label_classification" else "score" if len(labels) == 1 else "classes", labels
+    is_score = problem == "regression" or len(labels) == 1
+    return "labels" if problem == "multi_label_classification" else "score" if is_score else "classes", labels
 
 
 def _labels(values: dict[str, Any], location: str) -> list[str]:

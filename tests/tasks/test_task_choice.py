@@ -21,6 +21,7 @@ SQUAD = json.dumps({"data": [{"paragraphs": [{"context": f"c{n}", "qas": [{"ques
         ("text,label\na,good\nb,bad\n", ".csv", "classes", "train.csv"),
         ("Ida\tB-PER\nleft\tO\n", ".tsv", "tags", "train.tsv"),
         ('{"text": "a", "labels": ["x", "y"]}\n', ".jsonl", "labels", "train.jsonl"),
+        ('{"text": "a", "label": ["x"]}\n{"text": "b", "label": ["y"]}\n', ".jsonl", "labels", "pass --task classes"),
     ],
 )
 def test_a_guessed_task_is_stated_with_the_other_reading(settings, caplog, text, suffix, task, other):

@@ -100,7 +100,7 @@ SPAN_FILES = {
     "spacy-2.json": json.dumps([{"id": 0, "paragraphs": each_text(spacy_2)}]),
     "studio.json": json.dumps(
         [
-            studio("Skipped here.", [], was_cancelled=True),
+            *[studio("Skipped here.", [], was_cancelled=True)] * 100,
             {"data": {"text": "Not yet done."}, "annotations": [], "predictions": WRONG["annotations"]},
             *each_text(lambda text, spans: studio(text, labels_of(text, spans))),
         ]
@@ -135,6 +135,16 @@ CLASS_FILES = {
         "urls.txt": "b",
     },
     "studio.json": json.dumps([studio("we lost", [choice("down")]), studio("we won", [choice("up")])]),
+    "studio-imported.json": json.dumps(
+        [
+            studio(text, [{"type": "taxonomy", "value": {"taxonomy": [[own]]}}])
+            | {"data": {"text": text, "label": "a"}}
+            for text, own in [("we lost", "down"), ("we won", "up")]
+        ]
+    ),
+    "highlights.jsonl": [
+        {"text": text, "label": own, "spans": [[0, 2, "WHO"]]} for text, own in [("we lost", "down"), ("we won", "up")]
+    ],
     "spacy.jsonl": [["we lost", {"cats": {"down": 1, "up": 0}}], ["we won", {"cats": {"down": 0.0, "up": 1.0}}]],
 }
 LABEL_FILES = {
@@ -219,14 +229,58 @@ def test_spans_become_the_entities_that_they_mark(tmp_path_factory, rng, counted
     assert get_entities(read(path)[3][0]) == expected
 
 
-def test_brat_offsets_hold_after_the_line_ends_have_changed(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "task", "last"),
+    [
+        ("a.csv", "label,text\n" + "__label__a,one text\n__label__b,two\n" * 9, {}, "classes", ["two"]),
+        ("a.csv", "id,text,label\n" + '1,"a\nb",up\n2,"c\nd",down\n' * 9, {}, "classes", ["c\nd"]),
+        (
+            "a.jsonl",
+            [{"text": "a b", "label": n // 100, "spans": [[0, 1, "A"]]} for n in range(102)],
+            {},
+            "classes",
+            ["a b"],
+        ),
+        ("a.jsonl", [{"text": "a b", "tags": ["x", "y"], "entities": [[0, 1, "A"]]}], {}, "labels", ["a b"]),
+        ("a.jsonl", [{"text": "a b", "label": [[0, 1, "A"]] * (n // 100)} for n in range(102)], {}, "tags", ["a", "b"]),
+        (
+            "a.jsonl",
+            [{"text": text, "label": list(text[1:])} for text in ("ax", "by", "c")],
+            {"task": "classes"},
+            "classes",
+            ["by"],
+        ),
+        (
+            "a.json",
+            json.dumps([studio("", [choice(own)]) | {"data": {"question": "q", "answer": own}} for own in "ab"]),
+            {"text_column": ["question", "answer"]},
+            "classes",
+            ["q", "b"],
+        ),
+        (
+            "a.json",
+            json.dumps([WRONG | {"data": {"text": TEXTS[0], "question": "q"}}]),
+            {"task": "answers"},
+            "answers",
+            ["q", TEXTS[0]],
+        ),
+    ],
+    ids=range(8),
+)
+def test_a_file_that_resembles_another_kind_keeps_its_task(name, content, flags, task, last, tmp_path):
+    found = read(saved(tmp_path, name, content), **flags)
+    assert (found[0], found[2][-1]) == (task, last)
+
+
+def test_brat_offsets_hold_whatever_they_count_of_line_ends_and_marks(tmp_path):
     notes = {
         "a.txt": "It\r\nis\r\nIda",
         "a.ann": "T1\tPER 6 9\tIda\n",
         "b.txt": "It\r\nis\r\nIda",
         "b.ann": "T1\tPER 8 11\tIda\n",
     }
-    assert read(saved(tmp_path, "notes", notes))[3] == [["O", "O", "B-PER"]] * 2
+    notes |= {"c.txt": "\ufeffIt is Ida", "c.ann": "T1\tPER 7 10\tIda\n"}
+    assert read(saved(tmp_path, "notes", notes))[3] == [["O", "O", "B-PER"]] * 3
 
 
 def test_spans_that_do_not_fit_are_counted(tmp_path, caplog):

@@ -17,7 +17,7 @@ from tests.published import TEXT, publish
 from tests.tasks.models import published
 from tests.tasks.test_answers import questions, squad
 from tests.tasks.test_finetune import examples
-from tests.tasks.test_sentence_models import SETTINGS, pairs, sentence_model
+from tests.tasks.test_sentence_models import SETTINGS, edit, pairs, sentence_model
 from tests.tasks.test_tool_formats import saved
 from tests.tools.test_export import ODD_NAME, TEXTS, assert_onnx_matches_stock, run_the_cards_example
 from tests.tools.test_predict import CLASSIFIER, TAGGER, TAGS, predict, texts, with_dense_layer  # noqa: F401
@@ -156,7 +156,7 @@ def test_int8_takes_under_a_third_and_leaves_logging_alone(wide, tmp_path, monke
 @pytest.mark.parametrize(
     ("weight", "message"),
     [
-        (".out.", r"int8 costs \d+\.\d\d points.* 1\.0000 before and 0\.\d+ after"),
+        ("out.weight_scale", r"int8 costs \d+\.\d\d points.* 1\.0000 before and 0\.\d+ after"),
         ("LayerNorm.weight", "int8 breaks"),
     ],
 )
@@ -210,3 +210,23 @@ def test_a_runs_model_has_its_card(kind, small, tmp_path, monkeypatch):
     assert "2 of 2 planned steps" in card and f"{last[loss]:.4f}" in card and str(tmp_path) not in card
     assert ("derives from `source`" in card) == ("SentenceTransformer" in card) == (kind == "embedder")
     run_the_cards_example(run / "model", monkeypatch)
+
+
+@pytest.mark.parametrize("names", [["input_ids", "attention_mask"], ["input_ids", "attention_mask", "token_type_ids"]])
+def test_a_pair_gets_token_types_only_if_its_tokenizer_gives_them(names, predict, tmp_path, monkeypatch):  # noqa: F811
+    source, pair = publish(tmp_path / "source", kind=CLASSIFIER), {"text": TEXTS[0], "text_pair": TEXTS[1]}
+    edit(source / "tokenizer_config.json", {"model_input_names": names})
+    expected = transformers.pipeline("text-classification", str(source), device="cpu")(pair)
+    for name in ("hf", "onnx"):
+        pretrain.export(source, format=name, output_dir=tmp_path / name)
+        run_the_cards_example(tmp_path / name, monkeypatch)
+    for name in ("source", "hf", "onnx"):
+        assert predict(tmp_path / name, [pair]) == [numbers_near(pair | expected, 1e-4)]
+
+
+def test_a_model_of_several_scores_is_exported_but_does_not_predict(predict, tmp_path):  # noqa: F811
+    source = publish(tmp_path / "source", kind=CLASSIFIER, num_labels=3, problem_type="regression")
+    pretrain.export(source, format="onnx", output_dir=tmp_path / "onnx")
+    assert_onnx_matches_stock(tmp_path / "onnx", source, CLASSIFIER)
+    with pytest.raises(UserError, match="gives 3 scores"):
+        predict(source, TEXTS)

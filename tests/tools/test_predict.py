@@ -154,22 +154,20 @@ def test_a_long_text_is_the_mean_of_its_windows(classifier, predict, tmp_path, c
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])
 @pytest.mark.parametrize("layout", ["spans", "BIO", "BILOU"])
-def test_a_tagger_of_ours_finds_its_entities_in_a_long_raw_text(layout, family, predict, tmp_path):
+def test_a_tagger_of_ours_finds_its_entities_in_a_long_raw_text(layout, family, predict, tmp_path, monkeypatch):
     """Lists of words keep name-value whole, and in raw text it is three words."""
+    monkeypatch.setattr("pretrain.tasks.kinds.tags._LEARNS_PARTS", 0)
     rng, rows = random.Random(0), []
+    tags = {"name-value": ["U-X" if layout == "BILOU" else "B-X"], "class object": ["B-X", "I-X"]}
     for _ in range(200):
-        words = rng.choices([*FILLER, "a/the", "name-value"], k=rng.randint(3, 8))
-        starts = [
-            len(" ".join(words[:place])) + bool(place) for place, word in enumerate(words) if word == "name-value"
-        ]
-        tags = [{"BIO": "B-X", "BILOU": "U-X"}.get(layout) if word == "name-value" else "O" for word in words]
-        spans = {"text": " ".join(words), "spans": [[each, each + 10, "X"] for each in starts]}
-        rows.append(
-            spans if layout == "spans" else {"tokens": [*words, "value", "class"], "tags": [*tags, "B-X", "I-X"]}
-        )
+        parts = rng.choices([*FILLER, "a/the", *tags], k=rng.randint(3, 12))
+        ends = [len(" ".join(parts[: place + 1])) for place in range(len(parts))]
+        spans = [[end - len(part), end, "X"] for part, end in zip(parts, ends, strict=True) if part in tags]
+        words = {"tokens": " ".join(parts).split(), "tags": [tag for part in parts for tag in tags.get(part, "O")]}
+        rows.append({"text": " ".join(parts), "spans": spans} if layout == "spans" else words)
     train, source = saved(tmp_path, "train.jsonl", rows), published(tmp_path / "model", family, initializer_range=0.05)
     flags = {
-        "epochs": 16,
+        "epochs": 10,
         "learning_rate": 0.005,
         "max_seq_length": 24,
         "device": "cpu",
@@ -181,6 +179,9 @@ def test_a_tagger_of_ours_finds_its_entities_in_a_long_raw_text(layout, family, 
     assert [(each["start"], each["end"]) for each in row["entities"]] == [(12 + 29 * n, 22 + 29 * n) for n in range(40)]
     (row,) = predict(tmp_path / "saved", [{"tokens": ["the", "a", "of", "\u200b"]}])
     assert len(row["tags"]) == 4 and row["tags"][:3] == ["O"] * 3
+    assert (
+        predict(tmp_path / "saved", saved(tmp_path, "a.tsv", "id\ttokens\n1\t['the', 'a']\n"))[0]["tags"] == ["O"] * 2
+    )
 
 
 def test_rows_keep_their_order_and_columns(classifier, predict, monkeypatch):
@@ -204,7 +205,9 @@ def test_every_kind_of_file_gives_the_same_answers(classifier, predict, tmp_path
     files = {
         "a.txt": "\ufeff" + "\r\n\r\n".join(TEXTS),
         "a.csv": "Reviews\n\nid;Body\n;\n" + "".join(f"{n};{text}\n" for n, text in enumerate(quoted)),
-        "b.csv": "Reviews\ntext\n" + "\n".join(quoted),
+        "b.csv": "Our reviews\n\nReview\n" + "\n".join(quoted),
+        "c.csv": "id, text\n" + "".join(f"{n}, {text}\n" for n, text in enumerate(quoted)),
+        "d.csv": "text\n" + "\n".join(TEXTS),
         "a.json": json.dumps([{"sentence": text} for text in TEXTS], indent=1),
         "a.train": "".join(f"__label__a {text}\n" for text in TEXTS),
         "folder": {f"{n}/a.txt": text for n, text in enumerate(TEXTS)},
@@ -241,7 +244,7 @@ def test_a_model_of_pairs_remembers_its_columns(predict, tmp_path):
         ("a.jsonl", [{"text": ""}], {}, "no row of .* has a text"),
         ("a.jsonl", "", {}, "has no rows"),
         ("a.csv", "title,body\na b,c d\n", {}, "name it with --text-column"),
-        ("a.csv", "the first text\nthe second\n", {}, "--no-header"),
+        ("a.csv", "Loved\nthe second\n", {}, "--no-header"),
         ("a.csv", "text\na\n", {"text_column": "body"}, "none is 'body'"),
         ("a.txt", "a " * 5001, {}, "row 1 has over 10,000 characters"),
         ("a.txt", "東京の学生", {}, "unknown"),

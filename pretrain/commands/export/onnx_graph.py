@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pretrain.model import ModelConfig
 from pretrain.model.classifier import Classifier
 from pretrain.model.encoder import Encoder
 from pretrain.model.families.stock.model import StockEncoder
@@ -85,9 +86,9 @@ def output_names(model: Network, head: bool) -> dict[str, bool]:
     return {VECTORS if isinstance(model, Embedder) else LOGITS: isinstance(model, Encoder | Tagger), HIDDEN: True}
 
 
-def write_onnx(model: Network, path: Path, head: bool) -> None:
-    """The weights of a model over 2 GB go into files beside `path`."""
-    inputs, outputs = input_names(model.config), output_names(model, head)
+def write_onnx(model: Network, config: ModelConfig, path: Path, head: bool) -> None:
+    """`config` decides the inputs. The weights of a model over 2 GB go into files beside `path`."""
+    inputs, outputs = input_names(config), output_names(model, head)
     axes = {name: {0: "batch"} | ({1: "length"} if outputs.get(name, True) else {}) for name in (*inputs, *outputs)}
     mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])  # a module may skip the mask of a batch without padding
     with warnings.catch_warnings(), torch.no_grad():

@@ -32,6 +32,7 @@ class Test:
     """It reads the file at once, so that a bad one fails before the work."""
 
     def __init__(self, path: Path, model: Trained, settings: ExportSettings) -> None:
+        model.require_one_score()
         reading = settings.model_dump(include=set(settings.model_fields_set) & set(TaskSettings.model_fields))
         self._task = open_test(model.task, model.head.labels, TaskSettings(**reading, epochs=0))
         self.name, self.metric, self.examples = (

@@ -15,7 +15,7 @@ from pretrain.data.read.documents import built_in_documents
 from pretrain.data.tokenize.huggingface import PROBES
 from pretrain.data.tokenize.parity import check_probes
 from pretrain.errors import UserError
-from pretrain.model import Encoder, Inputs, Ops
+from pretrain.model import Encoder, Inputs, ModelConfig, Ops
 from pretrain.model.classifier import Classifier
 from pretrain.model.io.huggingface import input_names, open_stock
 from pretrain.tasks.encoding import encode_texts
@@ -35,7 +35,7 @@ def check_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     check_probes(tokenizer, stock, "the export", "nothing was exported")
 
 
-def check_stock(model: Network, folder: Path) -> str:
+def check_stock(model: Network, config: ModelConfig, folder: Path) -> str:
     """An embedder's pooling is in the files that it came with, so its encoder is checked."""
     import transformers
 
@@ -50,10 +50,10 @@ def check_stock(model: Network, folder: Path) -> str:
         with stock.base_model.register_forward_hook(lambda _, __, output: seen.append(output[0])):
             return {**stock(**inputs), HIDDEN: seen[0]}
 
-    return _compare(model, bool(task), run, f"transformers {transformers.__version__}")
+    return _compare(model, config, bool(task), run, f"transformers {transformers.__version__}")
 
 
-def check_onnx(model: Network, path: Path, head: bool) -> str:
+def check_onnx(model: Network, config: ModelConfig, path: Path, head: bool) -> str:
     import onnxruntime
 
     session, names = open_session(path), list(output_names(model, head))
@@ -62,13 +62,13 @@ def check_onnx(model: Network, path: Path, head: bool) -> str:
         outputs = session.run(names, {name: tensor.numpy() for name, tensor in inputs.items()})
         return dict(zip(names, map(torch.from_numpy, outputs), strict=True))
 
-    return _compare(model, head, run, f"ONNX Runtime {onnxruntime.__version__}")
+    return _compare(model, config, head, run, f"ONNX Runtime {onnxruntime.__version__}")
 
 
 @torch.no_grad()
-def check_int8(model: Network, tokenizer: Tokenizer, path: Path) -> str:
+def check_int8(model: Network, config: ModelConfig, tokenizer: Tokenizer, path: Path) -> str:
     """It finds a model that rounding has broken. Only a test can tell a smaller loss."""
-    config, session, cosines = model.config, open_session(path), []
+    session, cosines = open_session(path), []
     texts = encode_texts(tokenizer, config, [[*PROBES, *islice(built_in_documents(), 13)]], min(64, config.max_length))
     for row in range(len(texts)):
         batch = texts.batch(np.array([row]))
@@ -86,8 +86,8 @@ def check_int8(model: Network, tokenizer: Tokenizer, path: Path) -> str:
 
 
 @torch.no_grad()
-def _compare(model: Network, head: bool, run: Forward, library: str) -> str:
-    config, rng, worst = model.config, np.random.default_rng(0), 0.0
+def _compare(model: Network, config: ModelConfig, head: bool, run: Forward, library: str) -> str:
+    rng, worst = np.random.default_rng(0), 0.0
     for wanted in ([24] * 3 if config.sees_padding else [5, 24, 13], [150]):
         lengths = np.minimum(wanted, config.max_length)
         real = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])  # [sequences, length]

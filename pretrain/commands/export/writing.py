@@ -13,6 +13,7 @@ from pretrain.commands.export.onnx_graph import Network, encoder_of, output_name
 from pretrain.commands.export.scores import Test
 from pretrain.data import Tokenizer
 from pretrain.errors import UserError
+from pretrain.model import ModelConfig
 from pretrain.model.classifier import Classifier
 from pretrain.model.encoder import WORD_HEAD
 from pretrain.model.io import output_folder, pretrained
@@ -39,6 +40,11 @@ class _Opened:
     kind: str  # as its card has it
     trained: Trained | None = None  # None for a pretrained model
     new_heads: tuple[str, ...] = ()
+
+    @property
+    def config(self) -> ModelConfig:
+        """That of its inputs, which may have fewer token types than its weights."""
+        return self.trained.setup.config if self.trained else self.network.config
 
 
 def write_export(source: SavedModel, settings: ExportSettings) -> dict[str, Any]:
@@ -113,8 +119,8 @@ def _open(location: str, settings: ExportSettings) -> _Opened:
 
 def _write(model: _Opened, folder: Path, settings: ExportSettings) -> list[str]:
     """Returns what its checks have found."""
-    network, trained = model.network, model.trained
-    save_tokenizer(model.tokenizer, network.config, folder, trained.setup.max_length if trained else None)
+    network, config, trained = model.network, model.config, model.trained
+    save_tokenizer(model.tokenizer, config, folder, trained.setup.max_length if trained else None)
     if isinstance(network, Embedder):
         network.write(folder)
         write_sentence_files(folder, network.config.sentence_files)
@@ -124,17 +130,17 @@ def _write(model: _Opened, folder: Path, settings: ExportSettings) -> list[str]:
         save_stock(network, folder)  # type: ignore[arg-type]
     verification.check_tokenizer(model.tokenizer, folder)
     if settings.format == "hf":
-        return [verification.check_stock(network, folder)]
+        return [verification.check_stock(network, config, folder)]
     (folder / "model.safetensors").unlink()
     if not settings.int8:
-        write_onnx(network, folder / FILE, settings.head)
-        return [verification.check_onnx(network, folder / FILE, settings.head)]
+        write_onnx(network, config, folder / FILE, settings.head)
+        return [verification.check_onnx(network, config, folder / FILE, settings.head)]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        write_onnx(network, whole := Path(scratch, FILE), settings.head)
-        exact = verification.check_onnx(network, whole, settings.head)
+        write_onnx(network, config, whole := Path(scratch, FILE), settings.head)
+        exact = verification.check_onnx(network, config, whole, settings.head)
         before = sum(path.stat().st_size for path in Path(scratch).iterdir())
         write_int8(whole, folder / FILE)
-    rounded = verification.check_int8(network, model.tokenizer, folder / FILE)
+    rounded = verification.check_int8(network, config, model.tokenizer, folder / FILE)
     return [exact, f"In int8 it takes {size((folder / FILE).stat().st_size)} in place of {size(before)}. {rounded}"]
 
 
@@ -150,7 +156,7 @@ def _history(source: SavedModel, folder: Path, averaged: list[int], settings: Ex
 
 
 def _card(model: _Opened, source: SavedModel, settings: ExportSettings) -> Card:
-    config, record, is_onnx = model.network.config, read_record(source.location), settings.format == "onnx"
+    config, record, is_onnx = model.config, read_record(source.location), settings.format == "onnx"
     remarks = remarks_on(source.record, config) if source.record else []
     if model.new_heads and not is_onnx:
         remarks.append(f"These parts have random weights: {', '.join(model.new_heads)}.")

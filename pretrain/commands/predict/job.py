@@ -58,6 +58,7 @@ def predict_rows(settings: PredictSettings, group: Group) -> dict[str, Any]:
     source, group.stall_timeout = agree_on_source(settings.model, settings.step, group), settings.stall_timeout
     device = _device(source.location, settings, group)
     model = open_trained(source.location, settings, group, settings.max_seq_length)
+    model.require_one_score()
     trained_on = group.on_root(lambda: record.text_columns if (record := read_record(source.location)) else [])
     sources = group.build(lambda: _open(model, trained_on, settings))
     answers, size = _predictor(model, sources[0], settings), _BLOCK[device.type]

@@ -17,9 +17,10 @@ from pretrain.data.read.tables import rows_as_written
 from pretrain.data.read.text_files import files_in, whole_text
 from pretrain.errors import UserError
 from pretrain.tasks.read.answers import CONTEXTS, QUESTIONS
-from pretrain.tasks.read.columns import IDS, names_in, quoted, unclear
+from pretrain.tasks.read.columns import IDS, items, names_in, quoted, unclear
 
 LONGEST = 10_000_000  # characters in a row's text, all of which are tokenized at once
+_NAMES_OF_TEXT = ("text", "sentence", "review", "comment", "body", "content", "tweet", "message", "document", "query")
 _COUNTS = {1: "one text", 2: "a pair of texts"}
 
 
@@ -33,21 +34,25 @@ class Source:
 
     def __init__(self, path: Path, task: str, trained_on: Sequence[str], settings: PredictSettings) -> None:
         self.path, self._settings = path.expanduser(), settings
-        self._header = list(settings.text_column)
+        self._header, self._usual_names = list(settings.text_column), (*trained_on, *_NAMES_OF_TEXT)
         if not (self.path.is_file() or self.path.is_dir()):
             raise UserError(f"--data {path}: {'a pipe cannot be read twice' if self.path.exists() else 'no such file'}")
         self._kind = "folder" if self.path.is_dir() else self._format()
         head = self._head()
         self.columns = self._text_columns(head, task, trained_on) if head else ()
         cells = (value for row in head for name, value in row.items() if column_key(name) in self.columns)
-        self.has_words = task == "tags" and any(isinstance(each, list) for each in cells)
+        self.has_words = task == "tags" and any(isinstance(self._listed(each), list) for each in cells)
         self._needs_all = self.columns in (*TEXTS, *OF_SEARCH) or task == "answers"  # but a body needs no title
 
     def __iter__(self) -> Iterator[Example]:
         for number, row in enumerate(self._rows(), 1):
             keyed = {column_key(name): value for name, value in row.items()}
             cells = [keyed.get(name) for name in self.columns]
-            texts = self._words(cells[0], number) if self.has_words else [self._text(each, number) for each in cells]
+            texts = (
+                self._words(self._listed(cells[0]), number)
+                if self.has_words
+                else [self._text(each, number) for each in cells]
+            )
             if sum(map(len, texts)) > LONGEST:
                 raise UserError(f"{self.path}, row {number} has over {LONGEST:,} characters: split it into rows")
             is_filled = self.has_words or (all if self._needs_all else any)(text.strip() for text in texts)
@@ -76,13 +81,13 @@ class Source:
         return squad_questions(path, chain(head, rows)) if head and holds_squad(head) else chain(head, rows)
 
     def _head(self) -> list[Row]:
-        """The first rows. Under a title, a single column's header is found by its name."""
-        head = list(islice(self._rows(), HEAD_ROWS))
-        is_one_column = self._kind in DELIMITED and not self._header and len(names_in(head)) == 1
-        if is_one_column and any(column_key(cell) == "text" for row in head[:5] for cell in row.values()):
-            self._header = ["text"]
-            return self._head()
-        return head
+        """The first rows. A table of one column has only a usual name to tell its header from a title or a text."""
+        if self._kind in DELIMITED and not (self._header or self._settings.no_header):
+            with open_text(self.path, self._settings.encoding) as file:
+                lines = [column_key(line.strip().strip('"')) for line in islice(filter(str.strip, file), 5)]
+            if lines[:1] == ["text"] or len(next(self._rows(), ())) == 1:
+                self._header = [name for name in lines if name in self._usual_names][:1]
+        return list(islice(self._rows(), HEAD_ROWS))
 
     def _text_columns(self, head: Sequence[Row], task: str, trained_on: Sequence[str]) -> tuple[str, ...]:
         present = list(dict.fromkeys(map(column_key, names_in(head))))
@@ -101,7 +106,8 @@ class Source:
         if names := next((names for names in usual if len(names) in counts and set(names) <= set(present)), None):
             return names
         free = [name for name in present if name not in IDS] or present
-        if 1 in counts and len(free) == 1 and (len(free[0].split()) < 3 or self._kind not in DELIMITED):
+        has_header = len(present) > 1 or self._kind not in DELIMITED or self._header or self._settings.no_header
+        if 1 in counts and len(free) == 1 and has_header:
             return (free[0],)
         which = f"the model reads {_COUNTS[counts[0]]}, so name {'it' if counts[0] == 1 else 'both'} with --text-column"
         headless = "; if its first row is data, pass --no-header" * (
@@ -113,6 +119,11 @@ class Source:
         if not isinstance(value, str | int | float | None):
             raise UserError(f"{self.path}, row {number} has {value!r:.40} in place of a text: see --text-column")
         return "" if value is None or value != value else without_surrogates(str(value))
+
+    def _listed(self, value: Any) -> Any:
+        """A table of text writes a list of words out."""
+        is_written = isinstance(value, str) and self.columns[0] in WORD_LISTS and value.lstrip()[:1] in ("[", "")
+        return items(value) if is_written else value
 
     def _words(self, value: Any, number: int) -> list[str]:
         if not isinstance(value, list | None):

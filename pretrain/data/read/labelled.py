@@ -28,6 +28,8 @@ TEXTS = (
     ("sentence",),
     ("text",),
 )
+LABELS = ("gold_label", "label", "labels", "is_duplicate", "quality", "score", "class", "target")
+LABEL_LISTS = ("labels", "label", "tags", "categories", "topics", "genres", "classes", "targets", "target", "accept")
 COLA = ("source", "label", "mark", "sentence")  # its files have no header
 _COLA_ROW = re.compile(r"[a-z][\w-]*\t[01]\t[*?]*\t[^\t]+")
 OF_SEARCH = tuple(product(("query", "question", "anchor"), ("passage", "positive", "context", "document")))

@@ -95,7 +95,10 @@ def rows_as_written(
         return _columnar_rows(path, [], kind, False, distinct_names)
     if kind in JSON:
         return _json_rows(path, wanted, encoding, distinct_names)
-    return delimited_rows(path, wanted, encoding, no_header, True, distinct_names)
+    with open_text(path, encoding) as file:
+        first = file.read(HEAD).lstrip().partition("\n")[0]
+    is_spaced = not no_header and re.search("[,;|] ", first) and not re.search(r"\t|[,;|]\S", first)  # as in "id, text"
+    return delimited_rows(path, wanted, encoding, no_header, not is_spaced, distinct_names)
 
 
 def _kind(path: Path, encoding: str, data_format: str | None) -> str:

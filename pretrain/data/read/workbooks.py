@@ -65,7 +65,7 @@ def _the_table(path: Path, sheets: list[Any]) -> Any:
 
 
 def _lines(path: Path, sheet: Any) -> Iterator[bytes]:
-    """A workbook stores no empty cell at the end of a row, so each row is made as wide as the first ones."""
+    """Each row is as wide as the first ones. A cell further out is a note beside the table, with no header."""
     with _naming_faults(path):
         rows = sheet.iter_rows()
         head = [_cells(row) for row in islice(rows, _HEAD)]
@@ -73,7 +73,7 @@ def _lines(path: Path, sheet: Any) -> Iterator[bytes]:
     while head:
         text = io.StringIO()
         writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
-        writer.writerows(cells and cells + [""] * (width - len(cells)) for cells in head)
+        writer.writerows(cells and [*cells, *[""] * width][:width] for cells in head)
         yield text.getvalue().encode()
         with _naming_faults(path):
             head = [_cells(row) for row in islice(rows, _HEAD)]

@@ -63,6 +63,8 @@ def _read(settings: TaskSettings) -> Task:
 def _other_reading(task: Task, first: Path, settings: TaskSettings) -> str:
     if task.name == "search" and is_squad(first, settings):
         return ": the model finds each question's paragraph; to find the answer within it, pass --task answers"
+    if task.name == "labels" and all(len(own) <= 1 for each in task.splits.values() for own in each.targets):
+        return "; if each text has one class, and those with none are not labelled yet, pass --task classes"
     if task.name == "score":
         return "; if its numbers name classes, pass --task classes"
     if task.name == "classes" and len(task.head.labels) > 2 and None not in map(number, task.head.labels):

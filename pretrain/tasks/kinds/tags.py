@@ -22,6 +22,8 @@ from pretrain.tasks.text_setup import TextSetup
 
 log = logging.getLogger(__name__)
 
+_LEARNS_PARTS = 256  # from this width on. At 128, the parts of words cost more than they gain
+
 
 class Tags(Task):
     name = "tags"
@@ -65,7 +67,7 @@ class Tags(Task):
         targets = self.targets(examples)
         if examples.texts:
             texts = self.head.encode_raw(examples.texts, setup)
-        elif examples is self.splits.get("train"):
+        elif examples is self.splits.get("train") and setup.config.hidden_size >= _LEARNS_PARTS:
             inner = self._inner[targets]
             texts = self.head.encode(examples.inputs, setup, in_parts=inner < len(self.head.labels))
             targets = np.concatenate([targets, inner])

@@ -16,7 +16,7 @@ from pretrain.tasks.settings import TaskSettings
 log = logging.getLogger(__name__)
 
 QUESTIONS, CONTEXTS = ("question", "query"), ("context", "passage", "paragraph", "document", "text")
-_ANSWERS = ("answers", "answer", "answer_text")
+_ANSWERS = ("answers", "answer", "answer_text", "spans")
 _START, _IMPOSSIBLE = "answer_start", "is_impossible"
 NOT_FOUND = -1  # in place of an answer's start
 
@@ -86,7 +86,7 @@ def _answers(path: Path, context: str, row: Row) -> list[Answer]:
         if "text" not in own:
             raise UserError(f"{path} has the answer {str(item)[:60]}, which lacks its text")
         if text := columns.cell(path, "an answer", own["text"]):
-            stated = int(min(len(context), max(0, columns.number(str(own.get(_START))) or 0)))
+            stated = int(min(len(context), max(0, columns.number(str(own.get(_START, own.get("start")))) or 0)))
             places = context.find(text, stated), context.rfind(text, 0, stated + len(text))
             answers.append((min(places, key=lambda place: (place == NOT_FOUND, abs(place - stated))), text))
     return sorted(answers, key=lambda answer: answer[0] == NOT_FOUND)

@@ -11,7 +11,7 @@ from typing import Any
 
 from pretrain.data import column_key, read_table
 from pretrain.data.read.formats import COLUMNAR, JSON, named_format
-from pretrain.data.read.labelled import COLA, TEXTS, cola_rows, is_cola
+from pretrain.data.read.labelled import COLA, LABELS, TEXTS, cola_rows, is_cola
 from pretrain.data.read.streams import without_surrogates
 from pretrain.errors import UserError
 from pretrain.tasks.read.tool_formats import converted_rows, is_converted
@@ -19,7 +19,6 @@ from pretrain.tasks.settings import TaskSettings
 
 Row = dict[str, Any]
 
-LABELS = ("gold_label", "label", "labels", "is_duplicate", "quality", "score", "class", "target")
 _SECOND_TEXTS = ("hypothesis", "question", "query", "claim", "aspect", "context", "passage", "text2", "sentence2")
 _PEOPLE = re.compile("annotator|rater|worker|user|author|reviewer")
 IDS = ("", "id", "idx", "index", "unnamed: 0")

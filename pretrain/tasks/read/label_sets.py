@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.data import column_key
-from pretrain.data.read.labelled import TEXTS
+from pretrain.data.read.labelled import LABEL_LISTS, TEXTS
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.examples import Examples, Splits
@@ -29,7 +29,6 @@ from pretrain.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
 
-_NAMES = ("labels", "label", "tags", "categories", "topics", "genres", "classes", "targets", "target", "accept")
 _MARKS = dict.fromkeys(("1", "true", "yes", "x"), True) | dict.fromkeys(("0", "false", "no", ""), False)
 _QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*{quote}" for quote in "'\"")
 _ITEM = re.compile(rf"{_QUOTED}|[^\s,]+")
@@ -47,7 +46,7 @@ class LabelSets:
 
 
 def has_label_lists(path: Path, settings: TaskSettings) -> bool:
-    names = [column_key(settings.label_column)] if settings.label_column else _NAMES
+    names = [column_key(settings.label_column)] if settings.label_column else LABEL_LISTS
     return columns.holds_lists(path, settings) and any(
         isinstance(row.get(name), list) for row in columns.first_rows(path, settings) for name in names
     )
@@ -90,7 +89,7 @@ def _columns(path: Path, settings: TaskSettings) -> tuple[tuple[str, ...], tuple
     """Those of the text, and those of the labels."""
     head = columns.first_rows(path, settings)
     present, given = columns.names_in(head), tuple(map(column_key, settings.text_column))
-    label = settings.label_column or next((name for name in _NAMES if name in present and name not in given), None)
+    label = settings.label_column or next((name for name in LABEL_LISTS if name in present and name not in given), None)
     free = [name for name in present if name not in (*columns.IDS, *given)]
     marks = [name for name in free if all(_mark(row.get(name)) is not None for row in head)]
     if len(marks) < 2 and not label:  # so that a stray value is named as the cause

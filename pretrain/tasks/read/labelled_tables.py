@@ -64,7 +64,9 @@ def _read(path: Path, columns: tuple[str, ...], label: str, settings: TaskSettin
     inputs, labels, left_out, filled = [], [], 0, set[str]()
     is_whole = all if columns in TEXTS else any  # a premise needs its hypothesis, but a body needs no title
     for row in used_rows(path, (*columns, label), settings).values():
-        texts, value = [cell(path, name, row[name]) for name in columns], label_text(path, label, row[label])
+        if isinstance(given := row[label], list) and len(given) <= 1:  # as Doccano saves a class
+            given = next(iter(given), None)
+        texts, value = [cell(path, name, row[name]) for name in columns], label_text(path, label, given)
         filled.update(name for name, text in zip(columns, texts, strict=True) if text)
         # In SNLI and MNLI, a dash marks a pair that was given no agreed label.
         if is_whole(texts) and value and (label, value) != ("gold_label", "-"):

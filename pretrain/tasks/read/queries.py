@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.data import column_key
-from pretrain.data.read.labelled import holds_squad
+from pretrain.data.read.labelled import LABELS, holds_squad
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.beir import Collections, Judged, is_beir, titled_text
@@ -55,7 +55,7 @@ def has_queries(path: Path, settings: TaskSettings) -> bool:
         return False
     head = columns.first_rows(path, settings)
     names = set(columns.names_in(head))
-    is_pairs = names & set(_QUERIES) and names & set(_PASSAGES) and not names & {*columns.LABELS, "text"}
+    is_pairs = names & set(_QUERIES) and names & set(_PASSAGES) and not names & {*LABELS, "text"}
     return bool(is_pairs) or holds_squad(head)
 
 

@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,13 +51,21 @@ def span_column(path: Path, settings: TaskSettings) -> str | None:
     with suppress(UserError):  # it is no table
         head = columns.first_rows(path, settings)
     names = [column_key(settings.label_column)] if settings.label_column else columns.names_in(head)
-    found = [name for name in names if any(any(map(_span, columns.items(row.get(name)))) for row in head)]
-    found = [name for name in found if name in _COLUMNS] or found
+    found = _with_spans(head, names)
     if len(found) > 1:
         raise columns.unclear(path, names, f"say which of {columns.quoted(found)} holds the spans, with --label-column")
-    # A tool leaves the list empty where it found nothing.
-    empty = (name for name in _COLUMNS[:3] if name in names and all(row.get(name) == [] for row in head))
-    return found[0] if found else next(empty, None)
+    if found:
+        return found[0]
+    # The first rows may have no entities, or the file may have none.
+    usual = names if settings.label_column else _COLUMNS
+    empty = [name for name in usual if head and all(row.get(name) in ([], "[]") for row in head)]
+    later = (_with_spans([row], empty) for row in (columns.rows(path, (), settings) if empty else ()))
+    return next(chain(chain.from_iterable(later), (name for name in empty if name in _COLUMNS[:3])), None)
+
+
+def _with_spans(rows: Sequence[columns.Row], names: Sequence[str]) -> list[str]:
+    found = [name for name in names if any(any(map(_span, columns.items(row.get(name)))) for row in rows)]
+    return [name for name in found if name in _COLUMNS] or found
 
 
 def read_spans(path: Path, column: str, settings: TaskSettings) -> tuple[list[Sentence], int]:
@@ -88,6 +97,10 @@ def read_spans(path: Path, column: str, settings: TaskSettings) -> tuple[list[Se
         )
     for line in found:
         log.warning("%s: %s", path, line)
+    if bare := sum(set(each.tags) == {OUTSIDE} for each in sentences):
+        advice = "so they count as having no entity: remove any that have not been annotated yet"
+        level = logging.WARNING if bare > len(sentences) / 2 else logging.INFO
+        log.log(level, "%d of the %d texts of %s have no span, %s", bare, len(sentences), path, advice)
     return sentences, counts.total()
 
 
@@ -120,13 +133,18 @@ def _span(item: Any) -> _Span | None:
 
 
 def _placed(text: str, words: Ints, spans: Sequence[_Span]) -> list[_Span]:
-    """With offsets in the text's own characters. Browsers count an emoji twice, and some tools count CRLF once."""
+    """With offsets in the text's own characters. Browsers count an emoji twice, and some tools count CRLF once.
+
+    Others count a byte-order mark, which only the spans' quoted texts can show.
+    """
 
     def fitting(spans: list[_Span]) -> int:
         return sum(_fits(text, span) and not _touched(words, span)[2] for span in spans)
 
     def readings() -> Iterator[list[_Span]]:
         yield list(spans)
+        if all(span.quoted for span in spans):
+            yield [span._replace(start=span.start - 1, end=span.end - 1) for span in spans]
         codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
         for sizes in (1 + (codes > 0xFFFF), codes != ord("\r")):
             if (sizes != 1).any():

@@ -7,6 +7,7 @@ from itertools import chain, dropwhile, pairwise
 from pathlib import Path
 
 from pretrain.data import column_key
+from pretrain.data.read.labelled import LABEL_LISTS, LABELS
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns, conll
 from pretrain.tasks.read.conll import TAG_COLUMNS, WORD_COLUMNS, Sentence
@@ -24,8 +25,11 @@ def looks_tagged(path: Path, settings: TaskSettings) -> bool:
     """Whether a file is one of words and their tags, and not a table of texts."""
     if column := span_column(path, settings):  # beside a label for the whole text, they may be only highlights
         head = columns.first_rows(path, settings)
-        labels = (name for name in columns.LABELS if name != column and not settings.label_column)
-        return not any(row.get(name) for name in labels for row in head)
+        labels = set() if settings.label_column else {*LABELS, *LABEL_LISTS} - {column}
+        labels -= {"score"} if "_input_hash" in head[0] else set()  # in Prodigy's rows, that is a model's
+        return all(row.get(name) in (None, "", []) for name in labels for row in head) or all(
+            _list_columns(path, settings)
+        )
     if columns.holds_lists(path, settings):
         head = columns.first_rows(path, settings)
         return _list_column(head, map(column_key, settings.text_column or WORD_COLUMNS)) is not None
@@ -37,6 +41,8 @@ def looks_tagged(path: Path, settings: TaskSettings) -> bool:
         word, tag = conll.columns_of(path, layout, settings)
     except UserError:
         return False
+    if max(word, tag) >= layout.width:  # a table whose texts have line breaks
+        return False
     if sum(" " in row[word] + row[tag] for row in filled) > len(filled) / 10 and "form" not in layout.names:
         return False
     tags = {row[tag] for row in filled}
@@ -44,7 +50,7 @@ def looks_tagged(path: Path, settings: TaskSettings) -> bool:
         return True
     # A table too may have one word a row, with an empty row here and there or after every one.
     breaks = sum(not before and bool(row) for before, row in pairwise(dropwhile(operator.not_, rows)))
-    has_text_header = "text" in layout.names or any(column_key(cell) in columns.LABELS for cell in filled[0])
+    has_text_header = "text" in layout.names or any(column_key(cell) in LABELS for cell in filled[0])
     return max(3 if has_text_header else 1, len(filled) / 500) <= breaks <= len(filled) / 1.5 - 1
 
 

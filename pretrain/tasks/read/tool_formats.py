@@ -1,8 +1,10 @@
 """Labelled data that is no plain table, as the rows of one: folders, fastText's lines, Label Studio and spaCy.
 
-An annotator's verdict goes into `answer`, as Prodigy has it, and spans of characters into `spans`.
+Labels go into `label`, and spans of characters into `spans`.
 """
 
+import functools
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -13,11 +15,15 @@ from pretrain.data import column_key
 from pretrain.data.read.annotated import FASTTEXT_LABEL, is_fasttext
 from pretrain.data.read.delimited import Row
 from pretrain.data.read.formats import COLUMNAR, HEAD, JSON, named_format
+from pretrain.data.read.labelled import LABEL_LISTS, LABELS
 from pretrain.data.read.streams import format_suffix, open_text
 from pretrain.data.read.tables import json_values
 from pretrain.data.read.text_files import files_in, is_visible, whole_text
 from pretrain.errors import UserError
 
+log = logging.getLogger(__name__)
+
+_OF_LABELS = {*LABELS, *LABEL_LISTS, "spans", "ents", "entities"}
 _SPLITS = {"train", "training", "test", "testing", "dev", "val", "valid", "validation"}
 _UNLABELLED = ("unsup", "unlabeled", "unlabelled")  # the first is in the IMDb reviews
 _BRAT_SPAN = re.compile(r"T\S*\t(\S+) (\d+ \d+(?:;\d+ \d+)*)\t?(.*)")
@@ -77,13 +83,13 @@ def _brat(path: Path, encoding: str) -> Row:
 
 def _has_fasttext_lines(path: Path, encoding: str) -> bool:
     """A table may spell its labels in the same way."""
-    if named_format(path) in (*JSON, *COLUMNAR):
+    if named_format(path) in (*JSON, *COLUMNAR) or format_suffix(path) == ".xlsx":
         return False
     with open_text(path, encoding) as file:
         start = file.read(HEAD).lstrip()
     first = start.partition("\n")[0]
-    is_table = re.match(r"__label__[^\s,;]+[,;]\S", first) or ("\t" in first and "__label__" not in first)
-    return is_fasttext(start) and not is_table
+    has_header = "__label__" not in first and re.search(r"\t|[,;|]\S", first)
+    return is_fasttext(start) and not (has_header or re.match(r"__label__[^\s,;|]+[,;|]\S", first))
 
 
 def _fasttext(path: Path, encoding: str) -> Iterator[Row]:
@@ -111,7 +117,7 @@ def _from_json(path: Path, encoding: str) -> Iterator[Row] | None:
     own = first if isinstance(first, dict) else {}
     try:
         if isinstance(own.get("data"), dict) and own.keys() & {"annotations", "completions"}:
-            return _label_studio(chain([first], values))
+            return _label_studio(path, list(chain([first], values)))
         if _is_spacy_pair(first):
             return _spacy_pairs(chain([first], values))
         if isinstance(own.get("annotations"), list) and any(map(_is_spacy_pair, own["annotations"])):
@@ -126,26 +132,49 @@ def _from_json(path: Path, encoding: str) -> Iterator[Row] | None:
     return None
 
 
-def _label_studio(tasks: Iterable[Any]) -> Iterator[Row]:
-    """Of several annotations, the ground truth counts, or else the last. A model's `predictions` never do."""
+def _label_studio(path: Path, tasks: list[Any]) -> Iterator[Row]:
+    """Of several annotations, the ground truth counts, or else the last. A model's `predictions` never do.
+
+    A field of the imported data that is named as a label is renamed, so that it cannot pass for the annotators' work.
+    """
     rows, questions = [], dict[str, None]()
     for task in tasks:
-        done = [each for each in task.get("annotations") or task.get("completions") or () if not _is_void(each)]
-        row = {column_key(name): value for name, value in task["data"].items()}
-        choices: dict[str, list[Any]] = {}
-        spans = []
-        for result in max(reversed(done), key=lambda each: bool(each.get("ground_truth")))["result"] if done else ():
-            value = result.get("value") or {}
-            if "start" in value:
-                spans += [value] * bool(value.get("labels"))
-            elif kind := next((kind for kind in ("choices", "rating", "number") if kind in value), None):
-                choices[column_key(result.get("from_name") or "label")] = (
-                    value[kind] if kind == "choices" else [value[kind]]
-                )
-        questions |= dict.fromkeys(choices)
-        rows.append((row | {"answer": "accept" if done else "ignore"} | ({"spans": spans} if spans else {}), choices))
+        data = {column_key(name): value for name, value in task["data"].items()}
+        if done := [each for each in task.get("annotations") or task.get("completions") or () if not _is_void(each)]:
+            spans, choices = _results(max(reversed(done), key=lambda each: bool(each.get("ground_truth")))["result"])
+            rows.append(({f"data_{name}" if name in _OF_LABELS else name: data[name] for name in data}, spans, choices))
+            questions |= dict.fromkeys(choices)
+    has_spans = any(spans for _, spans, _ in rows)
+    if not (has_spans or questions):
+        raise UserError(f"no task in {path} has an annotation with spans, choices, a taxonomy, a rating or a number")
+    if len(rows) < len(tasks):
+        _say_once(f"Skipped  {len(tasks) - len(rows):,} of the {len(tasks):,} tasks of {path} have no annotation")
     names = {name: name if len(questions) > 1 else "label" for name in questions}
-    return _singles([row | {names[name]: own.get(name) for name in names} for row, own in rows], names.values())
+    whole = [
+        data | ({"spans": spans} if has_spans else {}) | {names[name]: choices.get(name) for name in names}
+        for data, spans, choices in rows
+    ]
+    return _singles(whole, names.values())
+
+
+def _results(results: Iterable[Any]) -> tuple[list[Any], dict[str, list[Any]]]:
+    """An annotation's spans, and its labels of the whole text under the name of their question."""
+    spans, choices = [], {}
+    for result in results:
+        value, name = result.get("value") or {}, column_key(result.get("from_name") or "label")
+        if "start" in value:
+            spans += [value] * bool(value.get("labels"))
+        elif "choices" in value or "taxonomy" in value:
+            choices[name] = value.get("choices") or [" > ".join(levels) for levels in value.get("taxonomy", ())]
+        elif "rating" in value or "number" in value:
+            choices[name] = [value.get("rating", value.get("number"))]
+    return spans, choices
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    """A file is read several times."""
+    log.info("%s", message)
 
 
 def _is_void(annotation: Any) -> bool:
