@@ -156,7 +156,7 @@ def test_int8_takes_under_a_third_and_leaves_logging_alone(wide, tmp_path, monke
 @pytest.mark.parametrize(
     ("weight", "message"),
     [
-        ("out.weight_scale", r"int8 costs \d+\.\d\d points.* 1\.0000 before and 0\.\d+ after"),
+        (".out.", r"int8 costs \d+\.\d\d points.* 1\.0000 before and 0\.\d+ after"),
         ("LayerNorm.weight", "int8 breaks"),
     ],
 )
@@ -166,7 +166,7 @@ def test_int8_that_costs_too_much_leaves_nothing(weight, message, wide, tmp_path
     def write_worse(source, path):
         write(source, path)
         for each in (graph := onnx.load(path)).graph.initializer:
-            if weight in each.name:
+            if weight in each.name and "quantized" not in each.name:
                 each.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(each), each.name))
         onnx.save(graph, path)
 

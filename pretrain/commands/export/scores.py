@@ -27,6 +27,11 @@ class Measured:
     scores: dict[str, float | None]
     examples_per_second: float
 
+    @property
+    def metric(self) -> str:
+        """The task's usual one, unless that could not fall, as Matthews' correlation on a test of one class."""
+        return next((name for name, score in self.scores.items() if score), next(iter(self.scores)))
+
 
 class Test:
     """It reads the file at once, so that a bad one fails before the work."""
@@ -35,11 +40,7 @@ class Test:
         model.require_one_score()
         reading = settings.model_dump(include=set(settings.model_fields_set) & set(TaskSettings.model_fields))
         self._task = open_test(model.task, model.head.labels, TaskSettings(**reading, epochs=0))
-        self.name, self.metric, self.examples = (
-            public_name(str(path)),
-            self._task.metrics[0].name,
-            self._task.splits["test"],
-        )
+        self.name, self.examples = public_name(str(path)), self._task.splits["test"]
 
     def measure(self, model: Trained) -> Measured:
         """On this rank's cores. The time is that of the model alone, without tokenizing."""
@@ -53,14 +54,16 @@ class Test:
         return Measured({each.name: each.compute(statistics) for each in task.metrics}, round(speed, 1))
 
     def summary(self, before: Measured, after: Measured) -> str:
-        first, last = (each.scores[self.metric] or 0.0 for each in (before, after))
+        first, last = (each.scores[before.metric] or 0.0 for each in (before, after))
         return (
-            f"On the {len(self.examples):,} examples of {self.name}: {self.metric} {first:.4f} before and {last:.4f} "
+            f"On the {len(self.examples):,} examples of {self.name}: {before.metric} {first:.4f} before and {last:.4f} "
             f"after, at {before.examples_per_second:,} and {after.examples_per_second:,} examples/s"
         )
 
     def refuse_loss(self, before: Measured, after: Measured) -> None:
-        lost = round((before.scores[self.metric] or 0.0) - (after.scores[self.metric] or 0.0), 9)
+        if not before.scores[before.metric]:
+            raise UserError(f"the model scores 0 on {self.name}, which thus cannot show what int8 costs: see --test")
+        lost = round((before.scores[before.metric] or 0.0) - (after.scores[before.metric] or 0.0), 9)
         if lost > _MOST_LOST:
             raise UserError(
                 f"int8 costs {100 * lost:.2f} points, more than the one that it may, so nothing was exported: "

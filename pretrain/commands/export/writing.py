@@ -69,7 +69,7 @@ def write_export(source: SavedModel, settings: ExportSettings) -> dict[str, Any]
                 test.refuse_loss(before, after)
             lines.append(test.summary(before, after))
             sections += test.sections(before, after)
-            result = {"metric": test.metric, "before": vars(before), "after": vars(after)}
+            result = {"metric": before.metric, "before": vars(before), "after": vars(after)}
         _card(model, source, settings).write(folder, sections)
     if settings.int8 and not test:
         log.warning("what int8 costs on your task is not measured: export again with --test FILE to see it")
