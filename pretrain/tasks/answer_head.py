@@ -1,6 +1,6 @@
 """What question answering puts around the encoder: a start and an end score for each token, and the best span."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -96,32 +96,26 @@ def span_loss(run: Runner, windows: QuestionWindows, rows: Ints, targets: Ints) 
 def best_spans(run: Runner, windows: QuestionWindows, contexts: Sequence[str], limits: AnswerLimits) -> NDArray[Any]:
     """Collective. [questions, 3]: each answer's first character, its end and its probability. No answer is empty.
 
-    A span's probability is that of its start times that of its end, within its window. No answer has the lowest such
-    probability of any window, since all but one window may lack an answer that the context has.
+    As in BERT's recipe, the answer is the span with the highest sum of its start's and its end's logits, and no answer
+    has the lowest such sum of any window's first token. A probability is that within its window.
     """
-    logits = run.outputs(windows.texts, 2, lambda each: each).cpu().numpy()
-    best, none = np.zeros((len(contexts), 3)), np.ones(len(contexts))
-    for owner, place, log_p in zip(windows.owners, windows.places, _log_softmax(logits, windows.firsts), strict=True):
-        none[owner] = min(none[owner], np.exp(log_p[0].sum()))
-        if count := len(log_p) - 1:
-            width = min(count, limits.max_answer_len)
-            ends = sliding_window_view(np.append(log_p[1:, 1], np.full(width - 1, -np.inf)), width)
-            first, more = divmod(int((scores := log_p[1:, :1] + ends).argmax()), width)
-            if (probability := np.exp(scores[first, more])) >= best[owner, 2]:
-                best[owner] = windows.spans[place + first, 0], windows.spans[place + first + more, 1], probability
-    for row, context in zip(best, contexts, strict=True):
-        row[:2] = _whole_words(context, int(row[0]), int(row[1]))
-    if limits.handle_impossible_answer:
-        best = np.where((none > best[:, 2])[:, None], np.outer(none, [0, 0, 1]), best)
-    return best
-
-
-def _log_softmax(logits: NDArray[Any], firsts: Ints) -> Iterator[NDArray[Any]]:
-    """Within each window."""
-    sizes, values = np.diff(firsts), logits.astype(np.float64)
-    values -= np.maximum.reduceat(values, firsts[:-1]).repeat(sizes, 0)
-    values -= np.log(np.add.reduceat(np.exp(values), firsts[:-1])).repeat(sizes, 0)
-    return iter(np.split(values, firsts[1:-1]))
+    logits = run.outputs(windows.texts, 2, lambda each: each).cpu().numpy().astype(np.float64)
+    firsts, sizes = windows.firsts[:-1], np.diff(windows.firsts)
+    most = np.maximum.reduceat(logits, firsts)
+    log_totals = (most + np.log(np.add.reduceat(np.exp(logits - most.repeat(sizes, 0)), firsts))).sum(1)
+    # Each is a sum of logits, a start, an end and a log probability.
+    best, none = [(-np.inf, 0, 0, -np.inf)] * len(contexts), [(np.inf, 0, 0, 0.0)] * len(contexts)
+    rows = zip(windows.owners, windows.places, np.split(logits, firsts[1:]), log_totals, strict=True)
+    for owner, place, own, log_total in rows:
+        none[owner] = min(none[owner], (own[0].sum(), 0, 0, own[0].sum() - log_total))
+        if width := min(len(own) - 1, limits.max_answer_len):
+            sums = own[1:, :1] + sliding_window_view(np.append(own[1:, 1], np.full(width - 1, -np.inf)), width)
+            first, more = divmod(int(sums.argmax()), width)
+            start, end = windows.spans[place + first, 0], windows.spans[place + first + more, 1]
+            best[owner] = max(best[owner], (sums[first, more], start, end, sums[first, more] - log_total))
+    chosen = map(max, best, none) if limits.handle_impossible_answer else best
+    answers = zip(contexts, chosen, strict=True)
+    return np.array([(*_whole_words(text, start, end), np.exp(log_p)) for text, (_, start, end, log_p) in answers])
 
 
 def _whole_words(context: str, start: int, end: int) -> tuple[int, int]:

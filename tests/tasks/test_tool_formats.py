@@ -76,6 +76,7 @@ SPAN_FILES = {
     "doccano-relations.jsonl": each_text(
         lambda text, spans: {"text": text, "entities": objects(spans, "start_offset", "end_offset", "label")}
     ),
+    "digits.jsonl": each_text(lambda text, spans: {"text": text, "spans": [list(map(str, span)) for span in spans]}),
     "doccano.tsv": f"text\tlabel\n{TEXTS[0]}\t{SPANS[0]}\n{TEXTS[1]}\t[]\n",
     "prodigy.jsonl": [
         {

@@ -245,6 +245,7 @@ def test_a_model_of_pairs_remembers_its_columns(predict, tmp_path):
         ("a.jsonl", "", {}, "has no rows"),
         ("a.csv", "title,body\na b,c d\n", {}, "name it with --text-column"),
         ("a.csv", "Loved\nthe second\n", {}, "--no-header"),
+        ("a.csv", "id,stars\n1,5\n", {}, "name it with --text-column"),
         ("a.csv", "text\na\n", {"text_column": "body"}, "none is 'body'"),
         ("a.txt", "a " * 5001, {}, "row 1 has over 10,000 characters"),
         ("a.txt", "東京の学生", {}, "unknown"),

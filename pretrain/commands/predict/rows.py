@@ -18,6 +18,7 @@ from pretrain.data.read.text_files import files_in, whole_text
 from pretrain.errors import UserError
 from pretrain.tasks.read.answers import CONTEXTS, QUESTIONS
 from pretrain.tasks.read.columns import IDS, items, names_in, quoted, unclear
+from pretrain.tasks.read.columns import number as as_number
 
 LONGEST = 10_000_000  # characters in a row's text, all of which are tokenized at once
 _NAMES_OF_TEXT = ("text", "sentence", "review", "comment", "body", "content", "tweet", "message", "document", "query")
@@ -105,9 +106,10 @@ class Source:
             usual += [(name,) for name in WORD_LISTS]
         if names := next((names for names in usual if len(names) in counts and set(names) <= set(present)), None):
             return names
-        free = [name for name in present if name not in IDS] or present
+        free = [name for name in present if name not in IDS]
         has_header = len(present) > 1 or self._kind not in DELIMITED or self._header or self._settings.no_header
-        if 1 in counts and len(free) == 1 and has_header:
+        cells = (str(value) for row in head for name, value in row.items() if column_key(name) in free and value)
+        if 1 in counts and len(free) == 1 and has_header and None in map(as_number, cells):
             return (free[0],)
         which = f"the model reads {_COUNTS[counts[0]]}, so name {'it' if counts[0] == 1 else 'both'} with --text-column"
         headless = "; if its first row is data, pass --no-header" * (

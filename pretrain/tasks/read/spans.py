@@ -124,12 +124,13 @@ def _span(item: Any) -> _Span | None:
         item, quoted = [next((own[name] for name in names if name in own), None) for names in _KEYS], own.get("text")
     if not isinstance(item, list | tuple) or len(item) < 3:
         return None
-    start, end, label = item[:3]
+    start, end = (columns.number(each) if isinstance(each, str) else each for each in item[:2])
+    label = item[2]
     label = label[0] if isinstance(label, list) and label else label
-    is_whole = all(type(each) in (int, float) and each % 1 == 0 and abs(each) < 2**62 for each in (start, end))
-    if not (is_whole and type(label) in (str, int) and str(label).strip()):
+    ends = [int(each) for each in (start, end) if isinstance(each, int | float) and each % 1 == 0 and abs(each) < 2**62]
+    if not (len(ends) == 2 and type(label) in (str, int) and str(label).strip()):
         return None
-    return _Span(int(start), int(end), str(label), quoted if isinstance(quoted, str) else "")
+    return _Span(ends[0], ends[1], str(label), quoted if isinstance(quoted, str) else "")
 
 
 def _placed(text: str, words: Ints, spans: Sequence[_Span]) -> list[_Span]:
