@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _BLOCK = {"cpu": 1 << 15, "cuda": 1 << 21}  # characters
 _OF_A_ROW = 32  # characters that each row counts for, beside its text
+_HELD = 16  # times the size of a block, which its other columns may fill
 _SAMPLE = 200  # rows
 _MOST_COLUMNS = 10_000
 _NOT_WRITTEN = (".parquet", ".arrow", ".feather", ".xlsx", ".npy", ".npz", ".gz", ".bz2", ".xz", ".zst", ".zip")
@@ -87,10 +89,15 @@ def predict_rows(settings: PredictSettings, group: Group) -> dict[str, Any]:
     rounds = range(-(-found.blocks // group.size))
     with ExitStack() as stack, closing(prefetch(encode, rounds)) as encoded:
         file = group.build(lambda: None if group.rank else stack.enter_context(new_row_file(settings.predictions)))
-        group.on_root(lambda: file and file.write(layout.header()))
+
+        def write(texts: Iterable[str]) -> None:
+            if file:
+                file.writelines(texts)
+
+        group.on_root(partial(write, [layout.header()]))
         for _ in rounds:
             texts, counts, cut = zip(*group.each(lambda: lines(*next(encoded))), strict=True)
-            group.on_root(lambda texts=texts: file and file.writelines(texts))  # type: ignore[misc]
+            group.on_root(partial(write, texts))
             done, truncated = done + sum(counts), truncated + sum(cut)
             ticker.tick(f"{done / (time.perf_counter() - started):,.0f} rows/s", sum(counts))
         if done != found.rows:
@@ -98,13 +105,9 @@ def predict_rows(settings: PredictSettings, group: Group) -> dict[str, Any]:
         group.on_root(stack.close)
     if truncated:
         log.warning("%s of %s were cut to %d tokens", f"{truncated:,}", counted(done, "row"), model.setup.max_length)
-    result = {"predictions": str(settings.predictions.expanduser().absolute()), "columns": list(answers.columns)}
-    speed = round(done / (time.perf_counter() - started), 1)
-    return (
-        source.describe()
-        | result
-        | {"rows": done, "empty": found.empty, "truncated": truncated, "rows_per_second": speed}
-    )
+    result = source.describe() | {"predictions": str(settings.predictions.expanduser().absolute())}
+    result |= {"columns": list(answers.columns), "rows": done, "empty": found.empty, "truncated": truncated}
+    return result | {"rows_per_second": round(done / (time.perf_counter() - started), 1)}
 
 
 def _device(location: str, settings: PredictSettings, group: Group) -> torch.device:
@@ -155,7 +158,8 @@ def _blocks(examples: Iterable[Example], characters: int) -> Iterator[list[Examp
     block, size = [], 0
     for example in examples:
         block.append(example)
-        if (size := size + _OF_A_ROW + sum(map(len, example.texts))) >= characters:
+        held = sum(len(cell) for cell in example.row.values() if isinstance(cell, str | bytes | list))
+        if (size := size + _OF_A_ROW + max(sum(map(len, example.texts)), held // _HELD)) >= characters:
             yield block
             block, size = [], 0
     yield from [block] * bool(block)
@@ -166,11 +170,9 @@ def _survey(sources: Sequence[Source], characters: int) -> _Survey:
     for block in _blocks(chain(*sources), characters):
         texts = [each.texts for each in block if each.texts]
         found.sample += texts[: _SAMPLE - len(found.sample)]
-        found.rows, found.empty, found.blocks = (
-            found.rows + len(block),
-            found.empty + len(block) - len(texts),
-            found.blocks + 1,
-        )
+        found.rows += len(block)
+        found.empty += len(block) - len(texts)
+        found.blocks += 1
         found.columns.update(dict.fromkeys(name for each in block for name in each.row))
         if len(found.columns) > _MOST_COLUMNS:
             raise UserError(f"the rows of --data have over {_MOST_COLUMNS:,} different columns")

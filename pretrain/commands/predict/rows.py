@@ -112,10 +112,8 @@ class Source:
         if 1 in counts and len(free) == 1 and has_header and None in map(as_number, cells):
             return (free[0],)
         which = f"the model reads {_COUNTS[counts[0]]}, so name {'it' if counts[0] == 1 else 'both'} with --text-column"
-        headless = "; if its first row is data, pass --no-header" * (
-            self._kind in DELIMITED and not self._settings.no_header
-        )
-        raise unclear(self.path, present, which + headless)
+        may_lack_header = self._kind in DELIMITED and not self._settings.no_header
+        raise unclear(self.path, present, which + "; if its first row is data, pass --no-header" * may_lack_header)
 
     def _text(self, value: Any, number: int) -> str:
         if not isinstance(value, str | int | float | None):
