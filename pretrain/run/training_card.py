@@ -38,9 +38,8 @@ def write_run_card(model: Encoder, record: dict[str, Any], run: RunFolder, folde
 
 def remarks_on(record: dict[str, Any], config: ModelConfig) -> list[str]:
     has_pairs = any(phase.data.sentence_pairs for phase in Plan.load(record).phases)
-    return ["This run did not train the pooler or the next-sentence head."] * (
-        config.has_sentence_head and not has_pairs
-    )
+    is_idle = config.has_sentence_head and not has_pairs
+    return ["This run did not train the pooler or the next-sentence head."] * is_idle
 
 
 def training_sections(record: dict[str, Any], run: str | None, averaged: list[int]) -> Iterator[str]:

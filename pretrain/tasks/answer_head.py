@@ -66,10 +66,9 @@ class AnswerHead(Head):
         if not settings.epochs:
             start.answer_limits = replace(start.answer_limits, **stated)
         elif self.examples:
-            longest = np.quantile(start.tokenizer.as_stock.encode_flat(self.examples)[1], _COVERED, method="higher")
-            start.answer_limits = replace(
-                start.answer_limits, max_answer_len=max(AnswerLimits.max_answer_len, int(longest))
-            )
+            covered = np.quantile(start.tokenizer.as_stock.encode_flat(self.examples)[1], _COVERED, method="higher")
+            longest = max(AnswerLimits.max_answer_len, int(covered))
+            start.answer_limits = replace(start.answer_limits, max_answer_len=longest)
         return start
 
     def new_model(self, start: Start, seed: int) -> Tagger:
@@ -94,9 +93,9 @@ def span_loss(run: Runner, windows: QuestionWindows, rows: Ints, targets: Ints) 
 
 
 def best_spans(run: Runner, windows: QuestionWindows, contexts: Sequence[str], limits: AnswerLimits) -> NDArray[Any]:
-    """Collective. [questions, 3]: each answer's first character, its end and its probability. No answer is empty.
+    """Collective. [questions, 3]: each answer's start, end and probability. An empty span is no answer.
 
-    As in BERT's recipe, the answer is the span with the highest sum of its start's and its end's logits, and no answer
+    As in BERT's recipe, the answer is the span with the highest sum of its start's and its end's logits. The empty span
     has the lowest such sum of any window's first token. A probability is that within its window.
     """
     logits = run.outputs(windows.texts, 2, lambda each: each).cpu().numpy().astype(np.float64)

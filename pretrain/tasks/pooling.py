@@ -68,8 +68,8 @@ def read_pooling(files: stock.Files, location: str, trains: bool = True) -> Pool
         )
     if stock.is_cross_encoder(files):
         if setup.modules != ("Transformer",):
-            raise UserError(f"{location} has a {setup.modules[-1]} module after its scores, which --task search lacks")
-        return Pooling(query_prompt=setup.default_prompt, max_length=length)
+            raise UserError(f"{location} has a {setup.modules[-1]} module after its scores, which is not supported")
+        return Pooling(query_prompt=setup.default_prompt, default_prompt=setup.default_prompt, max_length=length)
     query, passage = (
         next(filter(None, map(setup.prompts.get, names)), "")
         for names in (["query"], ["document", "passage", "corpus"])

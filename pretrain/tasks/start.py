@@ -47,8 +47,9 @@ class Start(TextSetup):
         own = Pooling(**group.on_root(lambda: asdict(pooling()))) if embeds_texts else Pooling()
         usual = min(own.max_length or usual_length, config.max_length)
         length = pretrained.check_length(config, settings.max_seq_length or usual)
-        _, tokenizer = pretrained.open_tokenizer(config, location, settings, group)
-        super().__init__(location, config, tokenizer, length, own, is_cross_encoder)
+        name, tokenizer = pretrained.open_tokenizer(config, location, settings, group)
+        for_inputs = pretrained.with_its_token_types(config, name, group) if is_cross_encoder else config
+        super().__init__(location, for_inputs, tokenizer, length, own, is_cross_encoder)
         self.output_layer: dict[str, torch.Tensor] = {}  # of a head that goes on from the model's own
         self.cross_encoder: Classifier | None = None  # which is scored as it is, and never trained
         self.missing: list[str] = []  # weights of heads, by name

@@ -7,14 +7,13 @@ from typing import Any
 from torch import nn
 
 from pretrain.config.saved_model import SavedModelSettings
-from pretrain.data.tokenize.locate import locate
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig, build_model
 from pretrain.model.config_files import read_stock_values
 from pretrain.model.families.table import new_classifier, parse_config
 from pretrain.model.io import pretrained
 from pretrain.model.io.huggingface import CLASSIFYING, load_classifier, saved_for
-from pretrain.model.io.sentence_transformers import dense_weights
+from pretrain.model.io.sentence_transformers import dense_weights, read_sentence_files
 from pretrain.model.size import require_room
 from pretrain.parallel import Group
 from pretrain.tasks.answer_head import AnswerHead, stored_limits
@@ -24,8 +23,6 @@ from pretrain.tasks.onnx_network import OnnxNetwork, is_onnx_folder
 from pretrain.tasks.pooling import Pooling, read_pooling
 from pretrain.tasks.search_heads import SearchHead
 from pretrain.tasks.text_setup import AnswerLimits, TextSetup
-
-_WITHOUT_TYPES = ("TokenizersBackend", "DistilBertTokenizer", "RobertaTokenizer", "XLMRobertaTokenizer")
 
 
 @dataclass(frozen=True)
@@ -60,9 +57,8 @@ def open_trained(
     if task == "answers":
         length, stated = group.on_root(lambda: stored_limits(location))
         setup.max_length, setup.answer_limits = min(length, setup.max_length), AnswerLimits(**stated)
-    if task == "search":
-        setup.pooling = Pooling(**group.on_root(lambda: asdict(_pooling(config, location))))
-        setup.max_length = min(setup.pooling.max_length or setup.max_length, config.max_length)
+    setup.pooling = Pooling(**group.on_root(lambda: asdict(_pooling(task, config, location))))
+    setup.max_length = min(setup.pooling.max_length or setup.max_length, config.max_length)
     setup.max_length = pretrained.check_length(config, max_length or setup.max_length)
     setup.pooling, setup.is_cross_encoder = setup.pooling.within(max_length or config.max_length), task == "score"
     heads = {"classes": ClassHead, "score": ScoreHead, "labels": LabelsHead, "tags": TagHead}
@@ -70,16 +66,9 @@ def open_trained(
     if group.on_root(lambda: is_onnx_folder(location)):
         return Trained(task, head, setup, group.build(lambda: OnnxNetwork(Path(location), config, task)))
     network = _network(task, head, setup, group).eval()
-    if config.segments > 1 and task not in ("tags", "search") and not group.on_root(lambda: _gives_token_types(name)):
-        setup.config = config.model_copy(update={"type_vocab_size": 1})
+    if task not in ("tags", "search"):
+        setup.config = pretrained.with_its_token_types(config, name, group)
     return Trained(task, head, setup, network)
-
-
-def _gives_token_types(tokenizer: str) -> bool:
-    """A model whose tokenizer gives none was trained with one type for both texts of a pair, and is used so."""
-    stated = locate(tokenizer).config
-    usual = [] if stated.get("tokenizer_class") in _WITHOUT_TYPES else ["token_type_ids"]
-    return "token_type_ids" in (stated.get("model_input_names") or usual)
 
 
 def _task_and_labels(location: str) -> tuple[str, list[str]]:
@@ -102,8 +91,9 @@ def _labels(values: dict[str, Any], location: str) -> list[str]:
         raise UserError(f"the id2label in the config.json of {location} must name each label from 0 on") from None
 
 
-def _pooling(config: ModelConfig, location: str) -> Pooling:
-    files = config.sentence_files
+def _pooling(task: str, config: ModelConfig, location: str) -> Pooling:
+    """A cross-encoder's holds only its prompt and its length."""
+    files = config.sentence_files if task == "search" else read_sentence_files(location, cross_encoder=True)
     return read_pooling(files, location, trains=False) if files else Pooling(normalizes=False)
 
 

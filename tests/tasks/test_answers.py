@@ -144,6 +144,14 @@ def test_a_model_without_the_head_is_not_scored(tmp_path):
         )
 
 
+def test_models_are_compared_on_a_held_out_part(tmp_path):
+    models, train = [publish(tmp_path / name, name) for name in ("bert", "roberta")], tmp_path / "a.json"
+    flags = {"task": "answers", "epochs": 0.5, "learning_rate": 0.001, "device": "cpu"}
+    result = pretrain.compare(models, train=squad(train, questions(60, 0)), seeds=2, **flags)
+    assert (result.metric, result.test_examples) == ("f1", 12)
+    assert result.models[1].scores[0] == pretrain.finetune(models[1], train=train, **flags).f1
+
+
 def test_two_ranks_hold_out_and_answer_as_one(tmp_path):
     model, train = publish(tmp_path / "model"), squad(tmp_path / "a.json", questions(40, 0))
     flags = {"task": "answers", "train": train, "epochs": 1, "dropout": 0, "max_seq_length": 24, "device": "cpu"}

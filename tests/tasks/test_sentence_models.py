@@ -206,6 +206,9 @@ def test_a_cross_encoder_is_scored_and_saved_as_one(family, has_settings, tmp_pa
     for folder in (source, tmp_path / "saved", tmp_path / "export"):
         assert_scores(result, answers, stock_logits(folder, queries, passages))
         assert isinstance(CrossEncoder(str(folder), device="cpu").activation_fn, torch.nn.Tanh)
+    rows = pretrain.predict(source, data=test, predictions=tmp_path / "new.jsonl", device="cpu").predictions.read_text()
+    scores = [json.loads(line)["score"] for line in rows.splitlines()]
+    np.testing.assert_allclose(scores, stock_logits(source, queries, passages).diagonal(), atol=1e-4)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -12,12 +12,12 @@ from sentence_transformers import SentenceTransformer
 import pretrain
 from pretrain.commands.export import writing
 from pretrain.errors import UserError
-from tests.helpers import cli
+from tests.helpers import cli, weights
 from tests.published import TEXT, publish
 from tests.tasks.models import published
 from tests.tasks.test_answers import questions, squad
 from tests.tasks.test_finetune import examples
-from tests.tasks.test_sentence_models import SETTINGS, edit, pairs, sentence_model
+from tests.tasks.test_sentence_models import SETTINGS, cross_encoder, edit, pairs, sentence_model
 from tests.tasks.test_tool_formats import saved
 from tests.tools.test_export import ODD_NAME, TEXTS, assert_onnx_matches_stock, run_the_cards_example
 from tests.tools.test_predict import CLASSIFIER, TAGGER, TAGS, predict, texts, with_dense_layer  # noqa: F401
@@ -210,6 +210,9 @@ def test_a_runs_model_has_its_card(kind, small, tmp_path, monkeypatch):
     assert "2 of 2 planned steps" in card and f"{last[loss]:.4f}" in card and str(tmp_path) not in card
     assert ("derives from `source`" in card) == ("SentenceTransformer" in card) == (kind == "embedder")
     run_the_cards_example(run / "model", monkeypatch)
+    if kind == "embedder":
+        export = pretrain.export(run, test=pairs(tmp_path, "test", 9)[0], output_dir=tmp_path / "export/model")
+        assert export.before["scores"] == export.after["scores"] and weights(tmp_path / "export") == weights(run)
 
 
 @pytest.mark.parametrize("names", [["input_ids", "attention_mask"], ["input_ids", "attention_mask", "token_type_ids"]])
@@ -230,3 +233,12 @@ def test_a_model_of_several_scores_is_exported_but_does_not_predict(predict, tmp
     assert_onnx_matches_stock(tmp_path / "onnx", source, CLASSIFIER)
     with pytest.raises(UserError, match="gives 3 scores"):
         predict(source, TEXTS)
+
+
+def test_a_cross_encoders_export_is_scored_by_its_ranking(tmp_path):
+    source, test = cross_encoder(tmp_path / "source"), pairs(tmp_path, "test", 12)[0]
+    export = pretrain.export(source, format="onnx", test=test, output_dir=tmp_path / "onnx")
+    expected = pretrain.finetune(source, test=test, epochs=0).ndcg_at_10
+    assert [each["scores"]["ndcg_at_10"] for each in (export.before, export.after)] == pytest.approx(
+        [expected] * 2, abs=1e-5
+    )

@@ -14,7 +14,6 @@ from pretrain.commands.export.scores import Test
 from pretrain.data import Tokenizer
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig
-from pretrain.model.classifier import Classifier
 from pretrain.model.encoder import WORD_HEAD
 from pretrain.model.io import output_folder, pretrained
 from pretrain.model.io.huggingface import CLASSIFYING, save_stock, save_tokenizer, saved_for
@@ -24,7 +23,7 @@ from pretrain.run.training_card import remarks_on, training_sections
 from pretrain.store.lineage import exported_lineage
 from pretrain.store.locate import SavedModel
 from pretrain.tasks.model_card import Card, count_parameters, finetuning_sections
-from pretrain.tasks.networks import Embedder
+from pretrain.tasks.networks import Embedder, Tagger
 from pretrain.tasks.onnx_network import FILE, is_onnx_folder, require_packages
 from pretrain.tasks.record import read_record, write_record
 from pretrain.tasks.trained import Trained, has_task_head, open_trained
@@ -38,7 +37,7 @@ class _Opened:
     network: Network
     tokenizer: Tokenizer
     kind: str  # as its card has it
-    trained: Trained | None = None  # None for a pretrained model
+    trained: Trained | None = None  # the model as it predicts, if it has a task
     new_heads: tuple[str, ...] = ()
 
     @property
@@ -101,7 +100,7 @@ def _open(location: str, settings: ExportSettings) -> _Opened:
         kind = trained.task if settings.head else "encoder"
         return _Opened(trained.network, trained.setup.tokenizer, kind, trained if settings.head else None)
 
-    embeds = bool(config.sentence_files) and (settings.format == "onnx" or settings.test is not None)
+    embeds = bool(config.sentence_files) and settings.format == "onnx"
     if saved_for(location, CLASSIFYING) or (settings.head and (embeds or has_task_head(location))):
         return with_its_head()
     _, tokenizer = pretrained.open_tokenizer(config, location, settings, alone)
@@ -114,7 +113,8 @@ def _open(location: str, settings: ExportSettings) -> _Opened:
             "so use it as it is, or export its encoder alone with --format onnx --no-head"
         )
     kind = "encoder" if not settings.head else "search" if config.sentence_files else "masked words"
-    return _Opened(model.eval(), tokenizer, kind, new_heads=tuple(new))
+    scored = open_trained(location, settings, alone) if kind == "search" and settings.test else None
+    return _Opened(model.eval(), tokenizer, kind, scored, tuple(new))
 
 
 def _write(model: _Opened, folder: Path, settings: ExportSettings) -> list[str]:
@@ -124,10 +124,11 @@ def _write(model: _Opened, folder: Path, settings: ExportSettings) -> list[str]:
     if isinstance(network, Embedder):
         network.write(folder)
         write_sentence_files(folder, network.config.sentence_files)
-    elif trained and not isinstance(network, Classifier):
+    elif isinstance(network, Tagger):
+        assert trained
         trained.head.write_model(network, trained.setup, folder)
     else:
-        save_stock(network, folder)  # type: ignore[arg-type]
+        save_stock(network, folder)
     verification.check_tokenizer(model.tokenizer, folder)
     if settings.format == "hf":
         return [verification.check_stock(network, config, folder)]

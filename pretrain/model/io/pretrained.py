@@ -16,6 +16,8 @@ from pretrain.model.io.sentence_transformers import read_sentence_files
 from pretrain.model.size import require_room
 from pretrain.parallel import Group
 
+_WITHOUT_TYPES = ("TokenizersBackend", "DistilBertTokenizer", "RobertaTokenizer", "XLMRobertaTokenizer")
+
 
 def open_config(location: str, group: Group) -> ModelConfig:
     """Collective."""
@@ -92,6 +94,18 @@ def saved_length(config: ModelConfig, name: str) -> int:
     """Where stock cuts a text with the tokenizer that `name` opens. A fine-tuned model was scored at that length."""
     length = locate(name).config.get("model_max_length")
     return min(length, config.max_length) if isinstance(length, int) and length > 0 else config.max_length
+
+
+def with_its_token_types(config: ModelConfig, name: str, group: Group) -> ModelConfig:
+    """Collective. For a trained model's inputs, which have one token type if its tokenizer `name` gives none."""
+
+    def gives_types() -> bool:
+        stated = locate(name).config
+        usual = [] if stated.get("tokenizer_class") in _WITHOUT_TYPES else ["token_type_ids"]
+        return "token_type_ids" in (stated.get("model_input_names") or usual)
+
+    keeps = config.segments == 1 or group.on_root(gives_types)
+    return config if keeps else config.model_copy(update={"type_vocab_size": 1})
 
 
 def check_vocabulary(config: ModelConfig, tokenizer: Tokenizer) -> None:

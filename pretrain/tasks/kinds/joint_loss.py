@@ -44,8 +44,12 @@ def joint_micro_batches(
 
     encoded = on_all_ranks_or_none(lambda: [encode_first(places) for places in parts], run.group)
     vectors = run.gather(zip(parts, encoded, strict=True), (len(rows), run.model.width)).requires_grad_()
-    total = loss(vectors)
-    (gradient,) = torch.autograd.grad(total, vectors)
+
+    def loss_and_gradient() -> tuple[Tensor, Tensor]:
+        total = loss(vectors)
+        return total, torch.autograd.grad(total, vectors)[0]
+
+    total, gradient = on_all_ranks_or_none(loss_and_gradient, run.group)
 
     def micro_batch(places: Ints) -> Tensor:
         outputs = encoded[-1] if places is parts[-1] else encode(places)
