@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TOKENS = {"cpu": 2048, "cuda": 65_536}  # in a micro-batch. On a CPU, more leave the cache
+_TOKENS = {"cpu": 2048, "cuda": 65_536}  # in a micro-batch. On a CPU, malloc would map more anew each time
 
 
 class Answering:

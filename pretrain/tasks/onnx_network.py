@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pretrain.errors import UserError, first_line
 from pretrain.model import Inputs, ModelConfig, Ops
-from pretrain.model.families.stock.model import by_length
+from pretrain.model.families.stock.model import padded_by_length
 from pretrain.store.files import WEIGHT_FILES
 
 FILE = "model.onnx"
@@ -59,10 +59,7 @@ class OnnxNetwork(nn.Module):
         """[targets, outputs] or [sequences, outputs]"""
         offsets, ids, types = inputs.all_layout.cu_seqlens_k, inputs.input_ids.numpy(), inputs.token_type_ids.numpy()
         lengths, values, places = np.diff(offsets), [], []
-        for group in by_length(lengths, 0 if self._config.sees_padding else _CALL_COST):
-            steps = np.arange(lengths[group[0]])
-            real = steps < lengths[group, None]
-            rows = offsets[group, None] + steps * real
+        for group, rows, real in padded_by_length(offsets, 0 if self._config.sees_padding else _CALL_COST):
             padded = np.where(real, ids[rows], self._config.pad_token_id), real.astype(np.int64), types[rows] * real
             outputs = self._run(dict(zip(("input_ids", "attention_mask", "token_type_ids"), padded, strict=True)))
             if self._names == (HIDDEN,):

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import scipy.special
-from numpy.typing import NDArray
 
 from pretrain.data.arrays import Ints, offsets_of
 from pretrain.data.read.delimited import Row
 from pretrain.tasks.answer_head import best_spans
 from pretrain.tasks.encoding import EncodedTexts, encode_texts
 from pretrain.tasks.entities import Scheme
+from pretrain.tasks.metrics import Floats
 from pretrain.tasks.read.tag_spelling import OUTSIDE, with_prefixes
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.token_checks import Rows, check_texts, check_words
@@ -58,7 +58,6 @@ def predictor(model: Trained, *, takes_words: bool, windows: bool, prompt: str) 
     return Predictor(columns, lambda rows: _whole(model, prompted(rows), windows, finish), check)
 
 
-Floats = NDArray[np.float64]
 Finish = Callable[[Trained, Floats, Ints], list[Sequence[Any]]]  # from the outputs of windows, and each text's count
 
 
@@ -102,8 +101,8 @@ def _score(_model: Trained, scores: Floats, counts: Ints) -> list[Sequence[Any]]
 def _vector(model: Trained, vectors: Floats, counts: Ints) -> list[Sequence[Any]]:
     means = _mean(vectors, counts)
     if model.setup.pooling.normalizes:  # a mean of unit vectors is shorter than they are
-        means *= _mean(np.linalg.norm(vectors, axis=1, keepdims=True), counts)
-        means /= np.linalg.norm(_mean(vectors, counts), axis=1, keepdims=True) + 1e-30
+        lengths = _mean(np.linalg.norm(vectors, axis=1, keepdims=True), counts)
+        means = means * lengths / (np.linalg.norm(means, axis=1, keepdims=True) + 1e-30)
     return [(vector,) for vector in means.round(7).tolist()]
 
 

@@ -54,7 +54,8 @@ class _Padded(nn.Module):
         if isinstance(encoder, StockEncoder):  # which takes padded batches already
             inputs = {"input_ids": ids, "attention_mask": mask} | ({} if types is None else {"token_type_ids": types})
             if self.head and isinstance(model, Encoder | Classifier):
-                return run_stock(encoder.stock, inputs)
+                outputs, x = run_stock(encoder.stock, inputs)
+                return outputs.logits, x
             x = encoder.body(**inputs)[0]
         else:
             x = encoder(

@@ -1,6 +1,5 @@
 """A model's score and speed on a test file, before its export and after."""
 
-import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,6 @@ from pretrain.tasks.kinds.table import open_test
 from pretrain.tasks.model_card import code, table
 from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.trained import Trained
-
-log = logging.getLogger(__name__)
 
 _MOST_LOST = 0.01  # by int8, of a score from 0 to 1
 

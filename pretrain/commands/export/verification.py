@@ -17,7 +17,7 @@ from pretrain.data.tokenize.parity import check_probes
 from pretrain.errors import UserError
 from pretrain.model import Encoder, Inputs, ModelConfig, Ops
 from pretrain.model.classifier import Classifier
-from pretrain.model.io.huggingface import input_names, open_stock
+from pretrain.model.io.huggingface import CLASSIFYING, input_names, open_stock, run_stock
 from pretrain.tasks.encoding import encode_texts
 from pretrain.tasks.networks import Embedder, Tagger
 from pretrain.tasks.onnx_network import HIDDEN, LOGITS, SPANS, VECTORS, open_session
@@ -39,16 +39,15 @@ def check_stock(model: Network, config: ModelConfig, folder: Path) -> str:
     """An embedder's pooling is in the files that it came with, so its encoder is checked."""
     import transformers
 
-    kinds = {Encoder: "ForMaskedLM", Classifier: "ForSequenceClassification", Embedder: ""}
+    kinds = {Encoder: "ForMaskedLM", Classifier: CLASSIFYING, Embedder: ""}
     task = model.task if isinstance(model, Tagger) else next(kinds[each] for each in kinds if isinstance(model, each))
     stock, absent, _ = open_stock(f"AutoModel{task}", str(folder))
     if lost := [name for name in absent if task or "pooler" not in name]:
         raise UserError(f"stock transformers misses {min(lost)} in the export, so nothing was exported")
 
     def run(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        seen = []
-        with stock.base_model.register_forward_hook(lambda _, __, output: seen.append(output[0])):
-            return {**stock(**inputs), HIDDEN: seen[0]}
+        outputs, hidden = run_stock(stock, inputs)
+        return {**outputs, HIDDEN: hidden}
 
     return _compare(model, config, bool(task), run, f"transformers {transformers.__version__}")
 

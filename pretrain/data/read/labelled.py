@@ -61,12 +61,17 @@ def holds_squad(head: Sequence[Row]) -> bool:
 
 def squad_questions(path: Path, rows: Iterable[Row]) -> Iterator[Row]:
     """A row for each question, as the hub's copies of SQuAD have."""
+    return (question for _, questions in squad_paragraphs(path, rows) for question in questions)
+
+
+def squad_paragraphs(path: Path, rows: Iterable[Row]) -> Iterator[tuple[object, list[Row]]]:
+    """Each context with its questions, from the whole object or from its list of articles."""
     try:
         for article in (article for row in rows for article in row.get("data", [row])):
             for paragraph in article["paragraphs"]:
                 shared = {"title": article["title"]} if "title" in article else {}
-                for own in paragraph["qas"]:
-                    yield shared | {"context": paragraph["context"], "question": own["question"]} | own
+                shared["context"] = paragraph["context"]
+                yield shared["context"], [shared | {"question": own["question"]} | own for own in paragraph["qas"]]
     except (KeyError, TypeError, AttributeError):
         raise UserError(
             f"{path} begins as SQuAD's files do, but not every article has paragraphs, each with a context and with "

@@ -225,11 +225,11 @@ def heads_of(model: Encoder, names: list[str]) -> list[str]:
     return list(dict.fromkeys(heads))
 
 
-def run_stock(stock: Any, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """The logits of a stock model, and the output of its body."""
+def run_stock(stock: Any, inputs: Mapping[str, Tensor]) -> tuple[Any, Tensor]:
+    """The outputs of a stock model, and that of its body."""
     seen = []
     with stock.base_model.register_forward_hook(lambda _, __, output: seen.append(output[0])):
-        return stock(**inputs).logits, seen[0]
+        return stock(**inputs), seen[0]
 
 
 def open_stock(class_name: str, source: str) -> tuple[Any, set[str], set[str]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.data import column_key
-from pretrain.data.read.labelled import LABELS, holds_squad
+from pretrain.data.read.labelled import LABELS, holds_squad, squad_paragraphs
 from pretrain.errors import UserError
 from pretrain.tasks.read import columns
 from pretrain.tasks.read.beir import Collections, Judged, is_beir, titled_text
@@ -169,23 +169,12 @@ def _grade(path: Path, place: int, column: str, value: Any) -> float:
 
 
 def _from_squad(path: Path, settings: TaskSettings) -> Iterator[Judgement]:
-    """The whole object, or its list of articles. A question that its paragraph does not answer has no passage."""
-    try:
-        for row in columns.rows(path, (), settings):
-            for paragraph in (each for article in row.get("data", [row]) for each in article["paragraphs"]):
-                passage = columns.cell(path, "context", paragraph["context"])
-                yield "", passage, 0.0
-                for each in paragraph["qas"]:
-                    yield (
-                        columns.cell(path, "question", each["question"]),
-                        passage,
-                        float(not each.get("is_impossible")),
-                    )
-    except (KeyError, TypeError, AttributeError):
-        raise UserError(
-            f"{path} begins as SQuAD's files do, but not every article has paragraphs, each with a context and with "
-            "qas that hold a question"
-        ) from None
+    """A question that its paragraph does not answer has no passage."""
+    for context, questions in squad_paragraphs(path, columns.rows(path, (), settings)):
+        passage = columns.cell(path, "context", context)
+        yield "", passage, 0.0
+        for each in questions:
+            yield columns.cell(path, "question", each["question"]), passage, float(not each.get("is_impossible"))
 
 
 def _numbered(path: Path, judgements: Iterator[Judgement]) -> Examples:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pretrain.data.arrays import Ints
+from pretrain.data.arrays import Flags, Ints
 from pretrain.errors import UserError, first_line
 from pretrain.model.classifier import Classifier
 from pretrain.model.encoder import WORD_HEAD, Encoder
@@ -84,12 +84,8 @@ class StockEncoder(Encoder):
     def padded_groups(self, tokens: Tokens) -> Iterator[tuple[Ints, Ints, Any, dict[str, Tensor]]]:
         """For each call of the module: its sequences, their tokens' indices, which are real, and its inputs."""
         offsets, device = tokens.all_layout.cu_seqlens_k, tokens.input_ids.device
-        lengths = np.diff(offsets)
         cost = 0 if self.config.sees_padding else _CALL_COST[device.type]
-        for group in by_length(lengths, cost):
-            steps = np.arange(lengths[group[0]])
-            real = steps < lengths[group, None]  # [sequences, length]
-            rows = offsets[group, None] + steps * real
+        for group, rows, real in padded_by_length(offsets, cost):
             index, mask = send(rows, device), send(real, device)
             ids = tokens.input_ids[index].where(mask, self.config.pad_token_id)
             types = {"token_type_ids": tokens.token_type_ids[index]} if self._takes_types else {}
@@ -202,7 +198,16 @@ def _add_aliases(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: A
     )
 
 
-def by_length(lengths: Ints, cost: int) -> list[Ints]:
+def padded_by_length(offsets: Ints, cost: int) -> Iterator[tuple[Ints, Ints, Flags]]:
+    """Groups of sequences, each with its tokens' indices and with which of those are real, as [sequences, length]."""
+    lengths = np.diff(offsets)
+    for group in _grouped(lengths, cost):
+        steps = np.arange(lengths[group[0]])
+        real = steps < lengths[group, None]
+        yield group, offsets[group, None] + steps * real, real
+
+
+def _grouped(lengths: Ints, cost: int) -> list[Ints]:
     """Cuts sequences, the longest first, wherever that saves more tokens of padding than a call costs."""
     groups, waiting = [], [np.argsort(-lengths, kind="stable")]
     while waiting:
