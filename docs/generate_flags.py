@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from pretrain.cli.flags import choices_of, flag_fields, help_of, section_of
-from pretrain.commands import compare, evaluate, export, finetune, predict, prepare, report
+from pretrain.commands import compare, distill, evaluate, export, finetune, predict, prepare, report
 from pretrain.config.settings import Settings, flag
 
 SETTINGS: dict[str, type[BaseModel]] = {
@@ -20,6 +20,7 @@ SETTINGS: dict[str, type[BaseModel]] = {
     "finetune": finetune.FinetuneSettings,
     "compare": compare.CompareSettings,
     "predict": predict.PredictSettings,
+    "distill": distill.DistillSettings,
     "export": export.ExportSettings,
 }
 _INTRODUCTION = """\
@@ -46,7 +47,7 @@ def _training() -> Iterator[str]:
 def _other_commands() -> Iterator[str]:
     """A flag is described under the first command that has it. Later ones with the same help only name it."""
     described = {(name, help_of(field)): "train" for name, field in flag_fields(Settings).items()}
-    for module in (prepare, report, evaluate, finetune, compare, predict, export):
+    for module in (prepare, report, evaluate, finetune, compare, predict, distill, export):
         command, positional = module.USAGE.command, module.USAGE.positional
         entries, shared = [], defaultdict(list)
         for name, field in flag_fields(SETTINGS[command]).items():

@@ -11,6 +11,7 @@ from pretrain.errors import DivergedError, UserError
 if TYPE_CHECKING:
     from pretrain import optim
     from pretrain.commands.compare import ComparedModel, CompareResult, GlueResult, compare
+    from pretrain.commands.distill import DistillResult, distill
     from pretrain.commands.evaluate import EvaluateResult, evaluate
     from pretrain.commands.export import ExportResult, export
     from pretrain.commands.finetune import FinetuneResult, finetune
@@ -23,6 +24,7 @@ __version__ = "0.3.0"
 __all__ = [
     "CompareResult",
     "ComparedModel",
+    "DistillResult",
     "DivergedError",
     "EvaluateResult",
     "ExportResult",
@@ -35,6 +37,7 @@ __all__ = [
     "Trainer",
     "UserError",
     "compare",
+    "distill",
     "evaluate",
     "export",
     "finetune",

@@ -15,9 +15,10 @@ COMMANDS = {
     "check": "rehearse a run, and say how much time, memory and disk it needs",
     "report": "say whether a run is healthy, or overlay several runs",
     "evaluate": "score a model on masked words, or on minimal pairs",
-    "finetune": "train a model for classes, scores, labels, tags, answers or search, and test it",
+    "finetune": "train a model for classes, scores, labels, tags, answers, search or reranking, and test it",
     "compare": "say which models are better on your task, with error bars",
     "predict": "label, score, tag, answer or embed the rows of new files",
+    "distill": "make a copy of a trained model with fewer layers, from unlabelled text",
     "export": "write a model for transformers or ONNX Runtime",
 }
 

@@ -1,6 +1,6 @@
 """The shape of a model, with the field names of `transformers`' config.json."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, model_validator
@@ -133,6 +133,10 @@ class ModelConfig(BaseModel):
             "--global-rope-theta and --local-rope-theta are for ModernBERT on the fast path, not for this "
             f"{self.title} model: if it has rotary positions, set their base in a --model config.json"
         )
+
+    def with_layers(self, depths: Sequence[int]) -> Self:
+        """For a model that keeps only these layers."""
+        return self.model_copy(update={"num_hidden_layers": len(depths)})
 
     def with_max_length(self, length: int) -> Self:
         return self.model_copy(update={"max_position_embeddings": length + self.position_offset})

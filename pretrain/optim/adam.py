@@ -21,6 +21,7 @@ class Adaptive(Optimizer):
     epsilon: float = 1e-6
     weight_decay: float = 0.01  # decoupled; biases and norms have none, unless `overrides` gives them some
     bias_correction: bool = True
+    rate_factor: float = 1.0  # multiplies the learning rate, so `overrides` can make one parameter learn faster
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,7 +74,8 @@ class Adam(Adaptive):
             group.settings.step_group(state, group, update)
 
     def step_group(self, state: OptimizerState, group: ParameterGroup, update: Update) -> None:
-        keep, rate, epsilon = 1 - update.learning_rate * self.weight_decay, update.learning_rate, self.epsilon
+        rate = update.learning_rate * self.rate_factor
+        keep, epsilon = 1 - rate * self.weight_decay, self.epsilon
         if self.decay_after_update:
             rate, epsilon = rate * keep, epsilon / math.sqrt(self.corrections(update)[1])
         self.adam_pass(state, group, update, group.of_flat(state.buffers.values), keep, rate, epsilon)

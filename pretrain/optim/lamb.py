@@ -32,7 +32,7 @@ class _RateForEachTensor(Adaptive, ABC):
         if buffers.sharded:
             buffers.transport.all_reduce(sums.view(-1))()
         for group in state.groups:
-            ratios = group.settings.ratios(sums).float()
+            ratios = (group.settings.ratios(sums) * group.settings.rate_factor).float()
             for each in group.pieces:
                 ratio = ratios[rows[each.name]]
                 buffers.values[each.span].addcmul_(direction[each.state], ratio, value=-update.learning_rate)

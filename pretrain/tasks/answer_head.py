@@ -17,9 +17,9 @@ from pretrain.errors import UserError
 from pretrain.model import build_model
 from pretrain.model.config_files import read_stock_values
 from pretrain.model.io.huggingface import saved_for
+from pretrain.model.networks import ANSWERING, Tagger
 from pretrain.parallel import Group
 from pretrain.tasks.heads import Head
-from pretrain.tasks.networks import ANSWERING, Tagger
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start

@@ -1,4 +1,4 @@
-"""Runs a trained model on one rank, in the fastest precision whose answers are finite."""
+"""Runs a trained model in the fastest precision whose answers are finite."""
 
 import logging
 from collections.abc import Callable
@@ -26,15 +26,24 @@ _TOKENS = {"cpu": 2048, "cuda": 65_536}  # in a micro-batch. On a CPU, malloc wo
 
 
 class Answering:
-    """Making it is collective, and gives every rank the weights."""
+    """Making it is collective, and gives every rank the weights. Each rank then works alone, unless `together`."""
 
     def __init__(
-        self, model: Trained, device: torch.device, precision: str | None, micro_batch_size: int | None, group: Group
+        self,
+        model: Trained,
+        device: torch.device,
+        precision: str | None,
+        micro_batch_size: int | None,
+        group: Group,
+        *,
+        together: bool = False,
     ) -> None:
         network, self._location = model.network.to(device), model.setup.location
         if weights := list(network.state_dict().values()):
             group.broadcast_weights(weights)
-        run = Runner(network, Ops(), "fp32", device, Group(), _TOKENS[device.type], micro_batch_size)
+        run = Runner(
+            network, Ops(), "fp32", device, group if together else Group(), _TOKENS[device.type], micro_batch_size
+        )
         self._runners = [run]  # the first is at work, and the last is in fp32
         if isinstance(network, OnnxNetwork):
             return

@@ -54,6 +54,14 @@ class EncodedTexts:
         return replace(self, unplaced_id=config.pad_token_id) if getattr(config, "position_offset", 0) else self
 
 
+def joined(parts: Sequence[EncodedTexts]) -> EncodedTexts:
+    """Of texts that have one output each."""
+    ids, types = np.concatenate([each.ids for each in parts]), np.concatenate([each.types for each in parts])
+    offsets = offsets_of(np.concatenate([np.diff(each.offsets) for each in parts]))
+    truncated = sum(each.truncated for each in parts)
+    return EncodedTexts(ids, types, offsets, len(offsets) - 1, truncated, unplaced_id=parts[0].unplaced_id)
+
+
 def framed(tokenizer: Tokenizer, ids: Ints, lengths: Ints, marks: Ints, outputs: int) -> EncodedTexts:
     """Runs of tokens as sequences, each between [CLS] and [SEP]."""
     offsets = offsets_of(lengths + 2)

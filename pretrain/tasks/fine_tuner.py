@@ -1,23 +1,19 @@
-"""The one loop that fine-tunes, for every task."""
+"""Fine-tunes a model and scores it, for every task."""
 
 import contextlib
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
 from pretrain import optim
-from pretrain.data.arrays import draw, permute
 from pretrain.errors import DivergedError, UserError
-from pretrain.model import Inputs, choose_ops
-from pretrain.model.memory import tokens_that_fit
+from pretrain.model import choose_ops
 from pretrain.optim.schedules import rate_for_width
 from pretrain.parallel import Group
 from pretrain.tasks.metrics import Statistics
@@ -26,18 +22,12 @@ from pretrain.tasks.runner import Runner
 from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
 from pretrain.tasks.task import Task
-from pretrain.ticker import Ticker
-from pretrain.trainer import Trainer
-from pretrain.trainer.out_of_memory import halving_until_it_fits
-from pretrain.trainer.precision import DTYPES, Precision, forward_context
+from pretrain.tasks.training import Steps, train, training_runner, within_memory
+from pretrain.trainer.precision import DTYPES, Precision
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Predictions = dict[str, NDArray[Any]]  # for each split but the training one
-
-_LOSS_SCALE = 1024.0  # a higher start would waste a short job's first steps on overflows
-_TOKENS_ON_CPU = 4096  # in a micro-batch; more is no faster
 
 
 @dataclass(frozen=True)
@@ -72,12 +62,13 @@ class FineTuner:
     def fit(self, rate: float, seed: int) -> Fit:
         """The dev and test examples are answered once, after the last step."""
         model = self.task.head.new_model(self.start, seed).to(self.device)
-        run = self._runner(model.train())
+        longest, ops = max(data.longest for data in self.data.values()), self._ops[self.precision]
+        run = training_runner(model.train(), ops, self.precision, longest, self.settings.micro_batch_size, self.group)
         if self.steps:
             self._train(run, rate, seed)
         else:
             self.group.broadcast_weights(list(model.state_dict().values()))
-        predictions = _within_memory(run, partial(self._predict, run), "answering")
+        predictions = within_memory(run, partial(self._predict, run), "answering")
         model.zero_grad()  # which frees the trainer's buffer
         return Fit(predictions, model.cpu())
 
@@ -102,19 +93,6 @@ class FineTuner:
             log.warning("%s", problem)
         return test
 
-    def _runner(self, model: Any) -> Runner:
-        ops, tokens = self._ops[self.precision], _TOKENS_ON_CPU
-        precision = "fp32" if ops.rounds_itself else self.precision
-
-        def forward(inputs: Inputs) -> None:
-            with forward_context(precision, self.device):
-                model(inputs, ops)
-
-        if self.device.type == "cuda":
-            longest = max(int(np.diff(data.texts.offsets).max()) for data in self.data.values())
-            tokens = tokens_that_fit(forward, longest, [model.encoder], self.group)
-        return Runner(model, ops, precision, self.device, self.group, tokens, self.settings.micro_batch_size)
-
     @torch.no_grad()
     def _predict(self, run: Runner) -> Predictions:
         """A GPU answers in the precision that it trained in, unless that overflows. A CPU answers in fp32."""
@@ -130,35 +108,8 @@ class FineTuner:
         return answers(replace(run, ops=self._ops["fp32"], precision="fp32"))
 
     def _train(self, run: Runner, rate: float, seed: int) -> None:
-        settings, data, steps = self.settings, self.data["train"], self.steps
+        settings, data = self.settings, self.data["train"]
         self.task.head.initialize(run.model, data.targets)
-        trainer = Trainer(
-            run.model,
-            lambda _, micro_batch: micro_batch(),
-            optim.Adam(rate, weight_decay=settings.weight_decay),
-            schedule=optim.WarmupSchedule("linear", rate, steps, int(settings.warmup_proportion * steps)),
-            precision=run.precision,
-            loss_scaler=optim.DynamicLossScaler(_LOSS_SCALE) if self.precision == "fp16" else None,
-            reduction="sum",
-            seed=seed,
-            group=self.group,
-        )
-
-        def take(step: int) -> float:
-            epoch, place = np.divmod(step * size + np.arange(size), data.rows)
-            rows = permute(place, data.rows, draw(seed, epoch))
-            return trainer.step(self.task.micro_batches(run, data, rows, int(draw(seed, step)[0])) or [None]).loss
-
-        ticker, recent, size = Ticker("step", steps), 0.0, settings.global_batch_size
-        for step in range(steps):
-            loss = _within_memory(run, partial(take, step), f"step {step + 1}")
-            if math.isfinite(loss):
-                recent += (loss - recent) / min(step + 1, 50)
-            ticker.tick(f"loss {recent:.3f}")
-
-
-def _within_memory(run: Runner, attempt: Callable[[], T], what: str) -> T:
-    before, result = run.tokens, halving_until_it_fits(attempt, run.halve)
-    if run.tokens != before:
-        log.warning("%s ran out of GPU memory, so all ranks go on with smaller micro-batches", what)
-    return result
+        steps = Steps(self.steps, settings.global_batch_size, data.rows, settings.warmup_proportion, seed)
+        adam = optim.Adam(rate, weight_decay=settings.weight_decay)
+        train(run, partial(self.task.micro_batches, run, data), adam, steps, self.precision)

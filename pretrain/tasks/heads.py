@@ -19,9 +19,9 @@ from pretrain.errors import UserError
 from pretrain.model.classifier import Classifier
 from pretrain.model.families.table import new_classifier
 from pretrain.model.io.huggingface import save_stock, save_tokenizer
+from pretrain.model.networks import Tagger
 from pretrain.parallel import Group
 from pretrain.tasks.encoding import EncodedTexts, encode_texts
-from pretrain.tasks.networks import Tagger
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.settings import TaskSettings
 from pretrain.tasks.start import Start
@@ -58,8 +58,8 @@ class Head:
         return F.cross_entropy(outputs, targets, reduction="sum")
 
     def predict(self, run: Runner, texts: EncodedTexts) -> Tensor:
-        """Collective. By default, the model's outputs as they are."""
-        return run.outputs(texts, len(self.labels), lambda each: each)
+        """Collective. Only a head whose task answers text by text has it."""
+        raise NotImplementedError
 
     def save(self, model: Any, setup: TextSetup, folder: Path) -> None:
         """The model and its tokenizer, for the stock libraries."""

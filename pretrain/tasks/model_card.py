@@ -122,6 +122,8 @@ def finetuning_sections(record: Record) -> Iterator[str]:
         yield "## Training"
         examples = f"{record.train_examples:,} examples of {code(record.train)}"
         yield f"Fine-tuned for {code(record.task)} on {examples}: {settings}."
+    if not record.scores:  # a student's, without a test
+        return
     yield "## Scores"
     test = f"of {code(record.test)}" if record.test else "that were held out of the training file"
     yield f"On {record.test_examples:,} examples {test}."

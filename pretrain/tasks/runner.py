@@ -15,6 +15,7 @@ from pretrain.model import Inputs, Ops
 from pretrain.model.inputs import send
 from pretrain.parallel import Group
 from pretrain.tasks.encoding import EncodedTexts
+from pretrain.ticker import Ticker
 from pretrain.trainer.out_of_memory import on_all_ranks_or_none
 from pretrain.trainer.precision import Precision, forward_context
 
@@ -60,13 +61,17 @@ class Runner:
         self.group.transport(self.device).all_reduce(table.view(-1))()
         return table
 
-    def outputs(self, texts: EncodedTexts, width: int, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    def outputs(
+        self, texts: EncodedTexts, width: int, reduce: Callable[[Tensor], Tensor], ticker: Ticker | None = None
+    ) -> Tensor:
         """Collective. [outputs, width]: all of the model's outputs for `texts`, each passed through `reduce`."""
 
         def part(rows: Ints) -> tuple[Ints, Tensor]:
             with forward_context(self.precision, self.device):
                 outputs = self(texts, rows)
             answers = reduce(outputs).float().where(outputs.isfinite().all(1, keepdim=True), torch.nan)
+            if ticker:
+                ticker.tick(count=len(rows))
             return texts.outputs_of(rows), answers
 
         own = np.arange(self.group.rank, len(texts), self.group.size)

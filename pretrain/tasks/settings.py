@@ -38,9 +38,17 @@ class LabelledDataSettings(ColumnSettings, ReadingSettings):
     test: Path | None = None
     """The examples to score, with the same columns. Of a BEIR folder, each flag reads the qrels of its name.
     Default: a part of --train, which is held out."""
-    task: Literal["classes", "score", "labels", "tags", "answers", "search"] | None = None
+    task: Literal["classes", "score", "labels", "tags", "answers", "search", "rerank"] | None = None
     """A class, a score or several labels for each text, a tag for each word, an answer in a context for each
-    question, or a passage for each query. Default: what the file looks like."""
+    question, a passage for each query, or the order of a retriever's passages. Default: what the file looks like."""
+    query_prompt: str | None = None
+    """The prefix that an embedder gets before each query, such as "query: ". Default: the model's own."""
+    passage_prompt: str | None = None
+    """The same before each passage."""
+    retriever: str | None = None
+    """The embedder whose best passages --task rerank orders. Default: BM25."""
+    candidates: int = Field(default=100, ge=2, le=1000)
+    """How many of those it orders for each query."""
 
     @property
     def files(self) -> dict[str, Path]:
@@ -62,7 +70,7 @@ class TaskSettings(LabelledDataSettings):
     """Longer texts are cut, and counted; tagged sentences and questions' contexts are read in windows.
     Default: the model's, up to 512, or for answers 384."""
     epochs: float = Field(default=3.0, ge=0, le=10_000)
-    """Passes over the training examples. With 0, a model for search or answers is only scored, and needs no --train."""
+    """Passes over the training examples. With 0, a model that ranks or answers is only scored, and needs no --train."""
     global_batch_size: int = Field(default=32, gt=0, le=2**20)
     """Examples in a step, over all ranks and micro-batches."""
     micro_batch_size: PositiveInt | None = None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pretrain.data.arrays import Ints
 from pretrain.errors import UserError
+from pretrain.parallel import Group
 from pretrain.tasks.encoding import EncodedTexts
 from pretrain.tasks.heads import Head
 from pretrain.tasks.metrics import Metric, Statistics
@@ -28,6 +29,11 @@ class Tokenized:
     targets: NDArray[Any]  # a row for each of the model's outputs
     rows: int  # that an epoch goes through
 
+    @property
+    def longest(self) -> int:
+        """The most tokens in a sequence that the model will read."""
+        return int(np.diff(self.texts.offsets).max())
+
 
 class Task(ABC):
     """It is made from the labelled files, and can then serve any number of models."""
@@ -39,6 +45,12 @@ class Task(ABC):
     reported: Sequence[Metric]  # all that the result lists, in its order
     description: dict[str, Any]  # what the result says of the labels and columns
     summary: str  # the same for the log
+    group: Group  # the ranks that share its work, which whoever opens it names
+
+    @property
+    def fingerprint(self) -> object:
+        """All that decides a model's answers, beside the examples and the model."""
+        return [self.name, self.description]
 
     def metric(self, name: str | None) -> Metric:
         """The one that --metric names, or else the usual one."""
@@ -64,6 +76,7 @@ class Task(ABC):
         return [()] * len(examples)
 
     def tokenize(self, examples: Examples, setup: TextSetup) -> Tokenized:
+        """Collective."""
         texts = self.head.encode(examples.inputs, setup)
         return Tokenized(texts, self.targets(examples), len(texts))
 

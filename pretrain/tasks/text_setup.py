@@ -6,7 +6,7 @@ from typing import Self
 
 from pretrain.data import Tokenizer
 from pretrain.model import ModelConfig
-from pretrain.tasks.pooling import Pooling
+from pretrain.model.pooling import Pooling
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,19 @@ from torch import nn
 from pretrain.config.saved_model import SavedModelSettings
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig, build_model
+from pretrain.model.classifier import Classifier
 from pretrain.model.config_files import read_stock_values
 from pretrain.model.families.table import new_classifier, parse_config
 from pretrain.model.io import pretrained
-from pretrain.model.io.huggingface import CLASSIFYING, load_classifier, saved_for
-from pretrain.model.io.sentence_transformers import dense_weights, read_sentence_files
+from pretrain.model.io.huggingface import CLASSIFYING, load_classifier, save_stock, save_tokenizer, saved_for
+from pretrain.model.io.sentence_transformers import read_sentence_files, write_sentence_files
+from pretrain.model.networks import ANSWERING, TAGGING, Embedder, Tagger
+from pretrain.model.pooling import Pooling, read_pooling
 from pretrain.model.size import require_room
 from pretrain.parallel import Group
 from pretrain.tasks.answer_head import AnswerHead, stored_limits
 from pretrain.tasks.heads import ClassHead, Head, LabelsHead, ScoreHead, TagHead
-from pretrain.tasks.networks import ANSWERING, TAGGING, Embedder, Tagger
 from pretrain.tasks.onnx_network import OnnxNetwork, is_onnx_folder
-from pretrain.tasks.pooling import Pooling, read_pooling
 from pretrain.tasks.search_heads import SearchHead
 from pretrain.tasks.text_setup import AnswerLimits, TextSetup
 
@@ -31,6 +32,19 @@ class Trained:
     head: Head
     setup: TextSetup
     network: nn.Module  # of a model that is not ONNX, only rank 0 holds the weights
+
+    def write(self, folder: Path) -> None:
+        """With its tokenizer, for the stock libraries."""
+        network, setup = self.network, self.setup
+        save_tokenizer(setup.tokenizer, setup.config, folder, setup.max_length)
+        if isinstance(network, Embedder):
+            network.write(folder)
+            write_sentence_files(folder, network.config.sentence_files)
+        elif isinstance(network, Tagger):
+            self.head.write_model(network, setup, folder)
+        else:
+            assert isinstance(network, Classifier)
+            save_stock(network, folder)
 
     def require_one_score(self) -> None:
         if self.task == "score" and (count := len(self.head.labels)) > 1:
@@ -101,7 +115,7 @@ def _network(task: str, head: Head, setup: TextSetup, group: Group) -> nn.Module
     config, location = setup.config, setup.location
     if task == "search":
         embedder = Embedder(pretrained.open_model(config, location, group)[0], setup.pooling)
-        group.on_root(lambda: _load_dense(embedder, location))
+        group.on_root(lambda: embedder.load_dense(location))
         return embedder
     if task in ("tags", "answers"):
         kind = TAGGING if task == "tags" else ANSWERING
@@ -111,13 +125,3 @@ def _network(task: str, head: Head, setup: TextSetup, group: Group) -> nn.Module
     return group.build(
         lambda: new_classifier(build_model(config), head.labels) if group.rank else load_classifier(config, location)
     )
-
-
-def _load_dense(embedder: Embedder, location: str) -> None:
-    try:
-        for layer, weights in zip(
-            embedder.dense, dense_weights(embedder.config.sentence_files, location), strict=False
-        ):
-            layer.load_state_dict(weights)
-    except RuntimeError:
-        raise UserError(f"{location} has a Dense module whose weights do not fit its config.json") from None

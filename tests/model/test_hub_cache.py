@@ -14,7 +14,7 @@ import pretrain
 from pretrain.errors import UserError
 from pretrain.model.config_files import is_cached
 from pretrain.model.io.sentence_transformers import read_sentence_files
-from pretrain.tasks.pooling import Pooling, read_pooling, write_pooling
+from pretrain.model.pooling import Pooling, read_pooling, write_pooling
 from tests.published import publish
 
 NAME, COMMIT = "someone/model", "a" * 40

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from pretrain.commands.finetune import FinetuneSettings
 from pretrain.errors import UserError
 from pretrain.model import choose_ops
+from pretrain.model.pooling import Pooling, write_pooling
 from pretrain.parallel import Group
 from pretrain.tasks.kinds.search import Search
 from pretrain.tasks.kinds.table import open_task
-from pretrain.tasks.pooling import Pooling, write_pooling
 from pretrain.tasks.read.queries import read_queries
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.start import Start

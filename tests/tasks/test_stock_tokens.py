@@ -17,7 +17,7 @@ import pretrain
 from pretrain.config.data import CorpusSettings
 from pretrain.data.read.find_files import find_files
 from pretrain.data.tokenize.train_vocabulary import train_tokenizer
-from pretrain.tasks.pooling import Pooling, write_pooling
+from pretrain.model.pooling import Pooling, write_pooling
 from tests.data.corpora import write_documents, write_vocabulary
 from tests.data.test_published_tokenizers import publish as tokenizer_files
 from tests.helpers import SMALL_MODEL, hub_model

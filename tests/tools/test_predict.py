@@ -260,7 +260,7 @@ def test_a_model_of_pairs_remembers_its_columns(predict, tmp_path):
 def test_bad_input_is_refused_before_the_work(name, content, flags, message, classifier, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(job, "Answering", None)
-    monkeypatch.setattr("pretrain.commands.predict.rows.LONGEST", 10_000)
+    monkeypatch.setattr("pretrain.tasks.read.unlabelled.LONGEST", 10_000)
     with pytest.raises(UserError, match=message):
         pretrain.predict(classifier, **{"data": saved(tmp_path, name, content), "predictions": "out.jsonl"} | flags)
     assert [path.name for path in tmp_path.iterdir()] == [name]

@@ -46,10 +46,9 @@ class Kept:
 
 
 def _name(tuner: FineTuner, rate: float, seed: int) -> str:
-    task = [tuner.task.name, tuner.task.description]
     data = {name: each.fingerprint for name, each in tuner.task.splits.items()}
     training = [tuner.settings.model_dump(include=_DECIDING), tuner.precision, rate, seed] if tuner.steps else None
-    return digest([_CODE, tuner.start.fingerprint, task, data, training])
+    return digest([_CODE, tuner.start.fingerprint, tuner.task.fingerprint, data, training])
 
 
 def _read(path: Path) -> Predictions | None:

@@ -15,8 +15,8 @@ from pretrain.model.encoder import Encoder
 from pretrain.model.families.stock.model import StockEncoder
 from pretrain.model.inputs import Tokens
 from pretrain.model.io.huggingface import input_names, run_stock
+from pretrain.model.networks import ANSWERING, Embedder, Tagger
 from pretrain.model.ops.reference import Ops
-from pretrain.tasks.networks import ANSWERING, Embedder, Tagger
 from pretrain.tasks.onnx_network import HIDDEN, LOGITS, SPANS, VECTORS
 
 Network = Encoder | Classifier | Tagger | Embedder

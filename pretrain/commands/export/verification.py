@@ -18,8 +18,8 @@ from pretrain.errors import UserError
 from pretrain.model import Encoder, Inputs, ModelConfig, Ops
 from pretrain.model.classifier import Classifier
 from pretrain.model.io.huggingface import CLASSIFYING, input_names, open_stock, run_stock
+from pretrain.model.networks import Embedder, Tagger
 from pretrain.tasks.encoding import encode_texts
-from pretrain.tasks.networks import Embedder, Tagger
 from pretrain.tasks.onnx_network import HIDDEN, LOGITS, SPANS, VECTORS, open_session
 
 Forward = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]  # padded inputs -> outputs, both by name

@@ -7,29 +7,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pretrain.commands.export import ExportSettings, verification
 from pretrain.commands.export.average import last_checkpoints, load_average
 from pretrain.commands.export.onnx_graph import Network, encoder_of, output_names, write_int8, write_onnx
-from pretrain.commands.export.scores import Test
 from pretrain.data import Tokenizer
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig
-from pretrain.model.encoder import WORD_HEAD
+from pretrain.model.encoder import WORD_HEAD, Encoder
 from pretrain.model.io import output_folder, pretrained
 from pretrain.model.io.huggingface import CLASSIFYING, save_stock, save_tokenizer, saved_for
-from pretrain.model.io.sentence_transformers import write_sentence_files
 from pretrain.parallel import Group
 from pretrain.run.training_card import remarks_on, training_sections
 from pretrain.store.lineage import exported_lineage
 from pretrain.store.locate import SavedModel
 from pretrain.tasks.model_card import Card, count_parameters, finetuning_sections
-from pretrain.tasks.networks import Embedder, Tagger
 from pretrain.tasks.onnx_network import FILE, is_onnx_folder, require_packages
 from pretrain.tasks.record import read_record, write_record
+from pretrain.tasks.scoring import Measured, Test
 from pretrain.tasks.trained import Trained, has_task_head, open_trained
 from pretrain.units import size
 
 log = logging.getLogger(__name__)
+
+_MOST_LOST = 0.01  # by int8, of a score from 0 to 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class _Opened:
     kind: str  # as its card has it
     trained: Trained | None = None  # the model as it predicts, if it has a task
     new_heads: tuple[str, ...] = ()
+    headed: Trained | None = None  # what `network` is part of, unless it is a pretraining model
 
     @property
     def config(self) -> ModelConfig:
@@ -56,18 +59,19 @@ def write_export(source: SavedModel, settings: ExportSettings) -> dict[str, Any]
     steps = [each.step for each in averaged] if len(averaged) > 1 else []
     if settings.test and not model.trained:
         raise UserError(f"--test scores a model with its task's head, and this export of {source.location} has none")
-    test = Test(settings.test, model.trained, settings) if settings.test and model.trained else None
+    test = Test(settings.test, model.trained, _reading(settings), Group()) if settings.test and model.trained else None
 
     result: dict[str, Any] = {}
     with output_folder.new_folder(settings.output_dir) as folder:
         lines = _write(model, folder, settings)
         sections = list(_history(source, folder, steps, settings))
         if test and model.trained:
-            before, after = test.measure(model.trained), test.measure(open_trained(str(folder), settings, Group()))
+            both = model.trained, open_trained(str(folder), settings, Group())
+            before, after = (test.measure(each, torch.device("cpu"), "fp32") for each in both)
             if settings.int8:
-                test.refuse_loss(before, after)
+                _refuse_loss(test, before, after)
             lines.append(test.summary(before, after))
-            sections += test.sections(before, after)
+            sections += ["## Scores of this export", *test.paragraphs({"Before": before, "After": after})]
             result = {"metric": before.metric, "before": vars(before), "after": vars(after)}
         _card(model, source, settings).write(folder, sections)
     if settings.int8 and not test:
@@ -75,6 +79,21 @@ def write_export(source: SavedModel, settings: ExportSettings) -> dict[str, Any]
     step = f", step {source.record['step']}," if source.record else ""
     step = f", as the mean of steps {', '.join(map(str, steps))}," if steps else step
     return result | {"summary": "\n".join([f"Exported {source.location}{step} to {settings.output_dir}", *lines])}
+
+
+def _reading(settings: ExportSettings) -> dict[str, Any]:
+    return settings.model_dump(include=settings.model_fields_set)
+
+
+def _refuse_loss(test: Test, before: Measured, after: Measured) -> None:
+    if not before.scores[before.metric]:
+        raise UserError(f"the model scores 0 on {test.name}, which thus cannot show what int8 costs: see --test")
+    lost = round((before.scores[before.metric] or 0.0) - (after.scores[before.metric] or 0.0), 9)
+    if lost > _MOST_LOST:
+        raise UserError(
+            f"int8 costs {100 * lost:.2f} points, more than the one that it may, so nothing was exported: "
+            f"leave out --int8. {test.summary(before, after)}"
+        )
 
 
 def _check(source: SavedModel, settings: ExportSettings) -> None:
@@ -98,7 +117,7 @@ def _open(location: str, settings: ExportSettings) -> _Opened:
         trained = open_trained(location, settings, alone, to_save=True)
         assert isinstance(trained.network, Network)
         kind = trained.task if settings.head else "encoder"
-        return _Opened(trained.network, trained.setup.tokenizer, kind, trained if settings.head else None)
+        return _Opened(trained.network, trained.setup.tokenizer, kind, trained if settings.head else None, (), trained)
 
     embeds = bool(config.sentence_files) and settings.format == "onnx"
     if saved_for(location, CLASSIFYING) or (settings.head and (embeds or has_task_head(location))):
@@ -119,15 +138,12 @@ def _open(location: str, settings: ExportSettings) -> _Opened:
 
 def _write(model: _Opened, folder: Path, settings: ExportSettings) -> list[str]:
     """Returns what its checks have found."""
-    network, config, trained = model.network, model.config, model.trained
-    save_tokenizer(model.tokenizer, config, folder, trained.setup.max_length if trained else None)
-    if isinstance(network, Embedder):
-        network.write(folder)
-        write_sentence_files(folder, network.config.sentence_files)
-    elif isinstance(network, Tagger):
-        assert trained
-        trained.head.write_model(network, trained.setup, folder)
+    network, config = model.network, model.config
+    if model.headed:
+        model.headed.write(folder)
     else:
+        assert isinstance(network, Encoder)
+        save_tokenizer(model.tokenizer, config, folder, model.trained.setup.max_length if model.trained else None)
         save_stock(network, folder)
     verification.check_tokenizer(model.tokenizer, folder)
     if settings.format == "hf":

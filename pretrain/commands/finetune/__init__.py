@@ -84,6 +84,8 @@ class FinetuneResult(Result):
     test_unaligned: int | None = None
     test_passages: int | None = None
     ranked_by: str | None = None
+    retriever_scores: dict[str, float | None] | None = None
+    """Those of the order that a reranker was given."""
     steps: int
     learning_rate: float | None
     seed: int

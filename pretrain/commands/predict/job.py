@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from pretrain.commands.predict import PredictSettings
-from pretrain.commands.predict.rows import Example, Source
 from pretrain.data import column_key, prefetch
 from pretrain.data.read.delimited import Row
 from pretrain.errors import UserError
@@ -22,6 +21,7 @@ from pretrain.store.locate import agree_on_source
 from pretrain.tasks.answering import Answering
 from pretrain.tasks.onnx_network import is_onnx_folder
 from pretrain.tasks.predictors import Block, Predictor, predictor
+from pretrain.tasks.read.unlabelled import Example, Reading, UnlabelledRows
 from pretrain.tasks.record import read_record
 from pretrain.tasks.results import check_new
 from pretrain.tasks.row_files import RowFormat, new_row_file
@@ -118,8 +118,9 @@ def _device(location: str, settings: PredictSettings, group: Group) -> torch.dev
     return take_device("cpu", group)
 
 
-def _open(model: Trained, trained_on: Sequence[str], settings: PredictSettings) -> list[Source]:
-    sources = [Source(path, model.task, trained_on, settings) for path in settings.data]
+def _open(model: Trained, trained_on: Sequence[str], settings: PredictSettings) -> list[UnlabelledRows]:
+    reading = Reading(settings.text_column, settings.no_header, settings.data_format, settings.encoding)
+    sources = [UnlabelledRows(path, model.task, trained_on, reading) for path in settings.data]
     if not (filled := [each for each in sources if each.columns]):
         raise UserError(f"--data {settings.data[0]} has no rows")
     first, labels = filled[0], model.head.labels
@@ -130,7 +131,7 @@ def _open(model: Trained, trained_on: Sequence[str], settings: PredictSettings) 
     return filled
 
 
-def _predictor(model: Trained, first: Source, settings: PredictSettings) -> Predictor:
+def _predictor(model: Trained, first: UnlabelledRows, settings: PredictSettings) -> Predictor:
     setup, pooling, embeds = model.setup, model.setup.pooling, model.task == "search"
     if settings.prompt_name and not embeds:
         raise UserError(f"--prompt-name is for an embedder, and {setup.location} has a head for {model.task}")
@@ -165,7 +166,7 @@ def _blocks(examples: Iterable[Example], characters: int) -> Iterator[list[Examp
     yield from [block] * bool(block)
 
 
-def _survey(sources: Sequence[Source], characters: int) -> _Survey:
+def _survey(sources: Sequence[UnlabelledRows], characters: int) -> _Survey:
     found = _Survey()
     for block in _blocks(chain(*sources), characters):
         texts = [each.texts for each in block if each.texts]

@@ -53,6 +53,17 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
         yield from (line.rstrip("\n") for line in file if line.strip())
 
 
+def beir_corpus(folder: Path) -> Path | None:
+    """The passages of a BEIR folder. Its other files hold the queries and judgements that a model is tested on."""
+    files = (folder / name for name in ("corpus.jsonl", "corpus.jsonl.gz"))
+    return next(filter(Path.is_file, files), None) if (folder / "qrels").is_dir() else None
+
+
+def has_titles(row: Row) -> bool:
+    """Whether it is one of BEIR's passages, which are searched with their titles."""
+    return row.keys() >= {"_id", "title", "text"}
+
+
 def holds_squad(head: Sequence[Row]) -> bool:
     """Whether a table's first rows are SQuAD's whole object, or the start of its list of articles."""
     articles = head[0].get("data", head)

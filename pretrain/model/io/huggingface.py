@@ -24,7 +24,9 @@ from pretrain.model.io import sentence_transformers
 from pretrain.model.stock_library import transformers
 
 CLASSIFYING = "ForSequenceClassification"
-_ACTIVATIONS = ("sbert_ce_default_activation_function", "sentence_transformers")  # a `CrossEncoder` reads them
+_IDENTITY = "torch.nn.modules.linear.Identity"
+# Entries of config.json by which old and new releases of `CrossEncoder` give logits, and not their sigmoid.
+RAW_SCORES = {"sbert_ce_default_activation_function": _IDENTITY, "sentence_transformers": {"activation_fn": _IDENTITY}}
 _DISCRIMINATOR = "ElectraForPreTraining"
 _ATTACHED_FILE = "objective.safetensors"
 _ESM_COPY = ".attention.self.rotary_embeddings.inv_freq"  # written for older releases of `transformers` only
@@ -212,7 +214,7 @@ def load_classifier(config: ModelConfig, source: str) -> Classifier:
     config = config.model_copy(update={"sentence_files": files})
     model = new_classifier(build_model(config), [label for _, label in sorted(stock.config.id2label.items())])
     model.problem_type = stock.config.problem_type or model.problem_type
-    model.head_entries = {name: value for name, value in read_stock_values(source).items() if name in _ACTIVATIONS}
+    model.head_entries = {name: value for name, value in read_stock_values(source).items() if name in RAW_SCORES}
     tensors = {name: tensor for name, tensor in stock.state_dict().items() if name not in absent}
     if missing := _copy(model, tensors, model.stock_name):
         raise UserError(f"{source} lacks {len(missing)} of a classifier's weights, such as {min(absent)}")

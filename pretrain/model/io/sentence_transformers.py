@@ -28,6 +28,11 @@ _ENCODER_NAMES = [  # the first that a folder has is read
     f"sentence_{kind}_config.json"
     for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
+_KNOWN_PROMPTS = {
+    r"(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?": {"query": "query: ", "document": "passage: "},
+    r"bge-(small|base|large)-en(-v1\.5)?": {"query": "Represent this sentence for searching relevant passages: "},
+    r"bge-(small|base|large)-zh(-v1\.5)?": {"query": "为这个句子生成表示以用于检索相关文章："},
+}
 _SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 _TOKENIZER_OPTIONS = ("tokenizer_args", "processor_kwargs")  # the old name and the new
 _OLD_POOLING = {
@@ -138,7 +143,16 @@ def _read(source: str) -> dict[str, bytes]:
             files[ENCODER] = encoder.read_bytes()
         # Newer releases keep the length in the tokenizer's configuration alone, which is written anew.
         length = None if length_in(files) else tokenizer_length(source)
-        return with_length(files, length) if length else files
+        return _with_known_prompts(with_length(files, length) if length else files, source)
+
+
+def _with_known_prompts(files: dict[str, bytes], source: str) -> dict[str, bytes]:
+    """E5 and BGE were trained with prefixes that only their cards state. A copy is known by its folder's name."""
+    name = re.split(r"/|--", re.sub(r"/snapshots/\w+$", "", source.rstrip("/")))[-1].lower()
+    known = next((prompts for pattern, prompts in _KNOWN_PROMPTS.items() if re.fullmatch(pattern, name)), None)
+    if not known or any(_section(entries_in(files, MODEL), "prompts").values()):
+        return files
+    return with_entries(files, MODEL, {"prompts": known})
 
 
 def tokenizer_length(source: str) -> int | None:

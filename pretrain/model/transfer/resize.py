@@ -1,6 +1,7 @@
 """Starting a deeper, wider, shallower or narrower model from a trained one."""
 
 import re
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +15,25 @@ _BLOCKS = {"Wqkv": 3, "Wi": 2}  # layers that are several matrices side by side
 _NOISE = 0.5
 
 
+def spread_layers(old: int, new: int) -> list[int]:
+    """The first, the last, and others evenly between. A head can read only what the last layer gives."""
+    return [place * (old - 1) // max(1, new - 1) for place in range(new)]
+
+
+def name_before(name: str, depths: Sequence[int]) -> str:
+    """A weight's name in the old model, whose layers `depths` are the new one's."""
+    return _LAYER.sub(lambda place: str(depths[int(place[0])]), name, count=1)
+
+
 def resized(tensors: Tensors, old: ModelConfig, model: Encoder, seed: int) -> Tensors:
     """`tensors` in the depth and the widths of `model`. Tables keep their number of rows."""
     new, generator = model.config, torch.Generator().manual_seed(seed + 1)
     result: dict[str, Tensor] = {}
+    # A deeper model repeats the old stack of layers. No other order measured better.
+    depths = [depth % old.num_hidden_layers for depth in range(new.num_hidden_layers)]
     for name, own in model.named_parameters():
         stock_name, owner = new.stock_name(name), name.rpartition(".")[0]
-        # A deeper model repeats the old stack of layers. No other order measured better.
-        theirs = tensors.get(_LAYER.sub(lambda depth: str(int(depth[0]) % old.num_hidden_layers), stock_name))
+        theirs = tensors.get(name_before(stock_name, depths))
         if theirs is None:
             if _LAYER.search(name):  # ModernBERT's first layer has no norm before attention
                 result[stock_name] = own

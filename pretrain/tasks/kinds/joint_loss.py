@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from pretrain.data.arrays import Ints, draw
+from pretrain.model.networks import Embedder
 from pretrain.tasks.encoding import EncodedTexts
-from pretrain.tasks.networks import Embedder
 from pretrain.tasks.runner import Runner
 from pretrain.tasks.task import MicroBatch
 from pretrain.trainer.out_of_memory import on_all_ranks_or_none

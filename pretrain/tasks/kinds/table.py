@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from pretrain.config.settings import flag
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.tasks.kinds.answers import Answers
 from pretrain.tasks.kinds.classes import ClassesOrScore
 from pretrain.tasks.kinds.labels import Labels
+from pretrain.tasks.kinds.rerank import Rerank
 from pretrain.tasks.kinds.search import Search
 from pretrain.tasks.kinds.tags import Tags
 from pretrain.tasks.read.beir import is_beir
@@ -30,7 +32,9 @@ TASKS: dict[str, Callable[[TaskSettings, Sequence[str]], Task]] = {
     "tags": Tags,
     "answers": lambda settings, _: Answers(settings),
     "search": lambda settings, _: Search(settings),
+    "rerank": lambda settings, _: Rerank(settings),
 }
+_RANKING, _PROMPTS = ["search", "rerank"], ("query_prompt", "passage_prompt")
 _DETECTORS = (("search", is_beir), ("tags", looks_tagged), ("labels", has_label_lists), ("search", has_queries))
 
 
@@ -38,16 +42,17 @@ def open_task(settings: TaskSettings, group: Group) -> Task:
     """Collective. Every rank reads the files."""
     task = group.build(lambda: _read(settings))
     log.info("Task     %s", task.summary)
-    task.splits = separate(task, settings)
+    task.splits, task.group = separate(task, settings), group
     return task
 
 
-def open_test(name: str, labels: Sequence[str], settings: TaskSettings) -> Task:
-    """The test file alone, for a trained model of this task and these labels. One of scores may also rank passages."""
+def open_test(name: str, labels: Sequence[str], settings: TaskSettings, group: Group) -> Task:
+    """Collective. The test file alone, for a model of this task and these labels. One of scores may also rank."""
     path = settings.files["test"]
-    if name == "score" and (is_beir(path, settings) or has_queries(path, settings)):
+    if name == "score" and group.on_root(lambda: is_beir(path, settings) or has_queries(path, settings)):
         name = "search"
-    task = TASKS[name](settings.model_copy(update={"task": name}), labels)
+    task = group.build(lambda: TASKS[name](settings.model_copy(update={"task": name}), labels))
+    task.group = group
     log.info("Task     %s", task.summary)
     return task
 
@@ -76,12 +81,19 @@ def _name(settings: TaskSettings) -> str:
     files = list(settings.files.values())
     collections = [path for path in files if is_beir(path, settings)]
     name: str = settings.task or next((name for name, fits in _DETECTORS if fits(files[0], settings)), "classes")
-    if collections and name != "search":
-        raise UserError(f"{collections[0]} holds the ids of queries and passages, which only --task search reads")
-    if not settings.epochs and name not in ("search", "answers"):
+    if name == "search" and not settings.task and settings.retriever:
+        name = "rerank"
+    needs = {"retriever": ["rerank"], "candidates": ["rerank"]} | dict.fromkeys(_PROMPTS, _RANKING)
+    if idle := [each for each, tasks in needs.items() if each in settings.model_fields_set and name not in tasks]:
+        raise UserError(f"{flag(idle[0])} is for --task {' and '.join(needs[idle[0]])}, and this one is {name}")
+    if name == "rerank" and not settings.retriever and settings.model_fields_set.intersection(_PROMPTS):
+        raise UserError("prompts are for an embedder, so with --task rerank they need a --retriever")
+    if collections and name not in _RANKING:
         raise UserError(
-            "--epochs 0 is for --task search and answers: the other tasks have a new head, which must be trained"
+            f"{collections[0]} holds the ids of queries and passages, which only --task search and rerank read"
         )
+    if not settings.epochs and name not in (*_RANKING, "answers"):
+        raise UserError("--epochs 0 is for --task search, rerank and answers: the other tasks have a new head to train")
     if not settings.epochs and (idle := settings.training_flags):
         raise UserError(f"--epochs 0 trains nothing, so leave out what has no effect: {', '.join(idle)}")
     if settings.tag_names and name != "tags":

@@ -22,13 +22,14 @@ class Examples:
     seen: list[int] = field(default_factory=list)  # rows that are copies of examples of another split
     texts: list[str] = field(default_factory=list)  # that the words of `inputs` were cut from, if they were
     unaligned: int | None = None  # spans or answers in the file that do not fit their texts
+    themselves: dict[str, int] = field(default_factory=dict)  # the number of each query that is also a passage
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([self.inputs, self.targets, self.passages, self.texts])
+        return digest([self.inputs, self.targets, self.passages, self.texts, self.themselves])
 
     @property
     def scored(self) -> Flags:

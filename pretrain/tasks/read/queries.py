@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +65,11 @@ def read_queries(settings: TaskSettings) -> tuple[Splits, str]:
     splits, layouts, collections = {}, [], Collections(settings)
     for name, path in settings.files.items():
         if path.is_dir() or is_beir(path, settings):
-            splits[name], layout = _examples(*collections.read(path, name)), "a BEIR collection"
+            qrels, judged, passages, themselves = collections.read(path, name)
+            splits[name], layout = (
+                replace(_examples(qrels, judged, passages), themselves=themselves),
+                "a BEIR collection",
+            )
         elif holds_squad(head := columns.first_rows(path, settings)):
             splits[name], layout = _numbered(path, _from_squad(path, settings)), "question -> context"
         else:

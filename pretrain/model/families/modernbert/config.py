@@ -1,5 +1,6 @@
 """ModernBERT's configuration."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
@@ -60,6 +61,15 @@ class ModernBertConfig(ModelConfig):
         kinds = self.layer_types
         is_local = kinds[depth] == "sliding_attention" if kinds else depth % self.global_attn_every_n_layers
         return self.local_attention // 2 if is_local else None
+
+    def with_layers(self, depths: Sequence[int]) -> Self:
+        """`transformers` 4 knows only a global layer every so many, so that is chosen to suit most of these."""
+
+        def misfits(every: int) -> int:
+            return sum((self.window(depth) is None) != (place % every == 0) for place, depth in enumerate(depths))
+
+        pattern = {"global_attn_every_n_layers": min(range(1, len(depths) + 1), key=misfits), "layer_types": None}
+        return super().with_layers(depths).model_copy(update=pattern)
 
     def with_tokens(self, pad_id: int, cls_id: int, sep_id: int, mask_id: int | None = None) -> Self:
         ids = {"pad": pad_id, "cls": cls_id, "bos": cls_id, "sep": sep_id, "eos": sep_id}

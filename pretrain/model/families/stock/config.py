@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -117,6 +118,12 @@ class StockConfig(ModelConfig):
         stock = self.stock_config()
         names = {f"{role}_{end}": id for role, id in ids.items() for end in ("token_id", "index") if id is not None}
         return self.model_copy(update={name: id for name, id in names.items() if hasattr(stock, name)})
+
+    def with_layers(self, depths: Sequence[int]) -> Self:
+        name = _config_class(self.model_type).attribute_map.get("num_hidden_layers", "num_hidden_layers")
+        lists = {key: getattr(self, key, None) for key in ("layer_types", "attention_window")}
+        kept = {key: [each[depth] for depth in depths] for key, each in lists.items() if isinstance(each, list)}
+        return super().with_layers(depths).model_copy(update=kept | {name: len(depths)})
 
     def with_max_length(self, length: int) -> Self:
         """DeBERTa's relative positions would otherwise be bucketed anew, which changes its outputs on short text."""

@@ -5,8 +5,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.commands.predict import PredictSettings
-from pretrain.config.data import CorpusSettings
+from pretrain.config.data import CorpusSettings, DataFormat
 from pretrain.data import column_key
 from pretrain.data.read.delimited import HEAD_ROWS, Row
 from pretrain.data.read.documents import RECORDS
@@ -25,15 +24,24 @@ _NAMES_OF_TEXT = ("text", "sentence", "review", "comment", "body", "content", "t
 _COUNTS = {1: "one text", 2: "a pair of texts"}
 
 
+class Reading(NamedTuple):
+    """The flags that say how to read the files."""
+
+    text_column: tuple[str, ...]
+    no_header: bool
+    data_format: DataFormat | None
+    encoding: str
+
+
 class Example(NamedTuple):
     row: Row
     texts: Sequence[str]  # a text, a pair, or a list of words. Empty if the row has no text
 
 
-class Source:
+class UnlabelledRows:
     """One file or folder. `trained_on` has the text columns that the model was fine-tuned with, if they are known."""
 
-    def __init__(self, path: Path, task: str, trained_on: Sequence[str], settings: PredictSettings) -> None:
+    def __init__(self, path: Path, task: str, trained_on: Sequence[str], settings: Reading) -> None:
         self.path, self._settings = path.expanduser(), settings
         self._header, self._usual_names = list(settings.text_column), (*trained_on, *_NAMES_OF_TEXT)
         if not (self.path.is_file() or self.path.is_dir()):

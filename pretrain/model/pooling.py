@@ -45,6 +45,13 @@ class Pooling:
         query, passage = (length and min(length, most) for length in (self.query_length, self.passage_length))
         return replace(self, query_length=query, passage_length=passage)
 
+    def with_prompts(self, query: str | None, passage: str | None) -> "Pooling":
+        """None keeps the model's own."""
+        given = {"query_prompt": query, "passage_prompt": passage}
+        if (query or passage) and not self.pools_prompt:
+            raise UserError("this model leaves a prompt out of its pooling, which is not supported: give it none")
+        return replace(self, **dict[str, Any]({name: text for name, text in given.items() if text is not None}))
+
     def comparable(self, vectors: Tensor) -> Tensor:
         """An `Embedder`'s vectors, as `similarities` takes them."""
         return F.normalize(vectors) if self.similarity == "cosine" else vectors
@@ -116,6 +123,10 @@ def _dense_layer(settings: dict[str, Any], location: str) -> tuple[int, int, boo
 
 
 def write_pooling(folder: Path, pooling: Pooling, width: int, max_length: int, kept: stock.Files | None = None) -> None:
+    stock.write_sentence_files(folder, pooling_files(pooling, width, max_length, kept))
+
+
+def pooling_files(pooling: Pooling, width: int, max_length: int, kept: stock.Files | None = None) -> stock.Files:
     """Under the names that sentence-transformers has read since its 2.0, with all other settings of `kept`."""
     paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if pooling.normalizes else {})
     modules = [
@@ -132,4 +143,4 @@ def write_pooling(folder: Path, pooling: Pooling, width: int, max_length: int, k
     prompts = stock.entries_in(files, stock.MODEL).get("prompts") or {}
     prompts |= {"query": pooling.query_prompt, "document": pooling.passage_prompt}
     model = {"model_type": "SentenceTransformer", "prompts": prompts, "similarity_fn_name": pooling.similarity}
-    stock.write_sentence_files(folder, stock.with_entries(files, stock.MODEL, model))
+    return stock.with_entries(files, stock.MODEL, model)

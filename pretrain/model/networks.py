@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.errors import UserError
-from pretrain.model import Encoder, Inputs, ModelConfig, Ops
-from pretrain.model.encoder import WORD_HEAD
+from pretrain.model.config import ModelConfig
+from pretrain.model.encoder import WORD_HEAD, Encoder
+from pretrain.model.inputs import Inputs
 from pretrain.model.io.huggingface import open_stock, stock_head_names, write_folder
-from pretrain.tasks.pooling import Pooling
+from pretrain.model.io.sentence_transformers import dense_weights
+from pretrain.model.ops.reference import Ops
+from pretrain.model.pooling import Pooling
 
 TAGGING, ANSWERING = "ForTokenClassification", "ForQuestionAnswering"  # the ends of the stock classes' names
 
@@ -117,6 +120,14 @@ class Embedder(_OnEncoder):
         for layer, (*_, activation) in zip(self.dense, self.pooling.dense, strict=True):
             pooled = getattr(nn, activation)()(layer(pooled)).float()
         return (F.normalize(pooled) if self.pooling.normalizes else pooled)[:, : self.width]
+
+    def load_dense(self, location: str) -> None:
+        """On rank 0, whose configuration has the files."""
+        try:
+            for layer, weights in zip(self.dense, dense_weights(self.config.sentence_files, location), strict=False):
+                layer.load_state_dict(weights)
+        except RuntimeError:
+            raise UserError(f"{location} has a Dense module whose weights do not fit its config.json") from None
 
     def write(self, folder: Path) -> None:
         """The encoder alone."""
