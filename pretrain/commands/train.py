@@ -31,7 +31,7 @@ class TrainResult(Result):
     model: Path | None
     """The transformers folder, once the run has finished."""
     loss: float | None
-    """On masked words in the last step."""
+    """On masked words, or an embedder's queries, in the last step."""
     eval_loss: float | None
     """On the first held-out set at the latest evaluation, as is the next."""
     eval_accuracy: float | None

@@ -96,8 +96,8 @@ class DataSettings(CorpusSettings):
     data_weights: OfData[tuple[float, ...]] = ()
     """The share of samples to draw from each --data argument. Default: in proportion to its size."""
     objective: Fixed[str] = "mlm+nsp"
-    """mlm+nsp is masked words and next sentences, mlm is masked words alone, and rtd is replaced-token detection.
-    Default: mlm, or that of the run in --init-from."""
+    """mlm+nsp is masked words and next sentences, mlm is masked words alone, rtd is replaced-token detection, and
+    contrastive adapts an embedder. Default: that of the run in --init-from; contrastive for an embedder; else mlm."""
     mask_rate: Fixed[float] = Field(default=0.15, gt=0, lt=1)
     """The share of tokens to predict. Default: 0.4 that falls to 0.15, or 0.3 with --init-from, or 0.15 for rtd."""
     eval_mask_rate: Fixed[float | None] = Field(default=None, gt=0, lt=1)
@@ -107,7 +107,7 @@ class DataSettings(CorpusSettings):
     short_sequence_share: Fixed[float] = Field(default=0.0, ge=0, le=1)
     """The share of samples cut to a random shorter length, anew each epoch. BERT used 0.1."""
     max_seq_length: Fixed[int] = Field(default=128, ge=8, le=65_536)
-    """The most tokens in a sequence, special tokens included."""
+    """The most tokens in a sequence, special tokens included. Default: 128, or an embedder's own length."""
     eval_data: OfData[tuple[str, ...]] = ()
     """Text to evaluate on, one named set for each argument. Default: hold out part of the data."""
     held_out_share: OfData[float] = Field(default=0.05, gt=0, le=0.5)
@@ -120,6 +120,11 @@ class DataSettings(CorpusSettings):
     @property
     def sentence_pairs(self) -> bool:
         return self.objective.endswith(PAIRS)
+
+    @property
+    def embeds(self) -> bool:
+        """Whether the model learns a text's vector, and not its words."""
+        return self.objective == "contrastive"
 
     @model_validator(mode="after")
     def _one_weight_a_source(self) -> Self:

@@ -33,9 +33,10 @@ class ObjectiveSettings(Section):
     """Teacher and generator"""
 
     teacher: Free[str | None] = None
-    """Also learn this model's predictions for the masked words. A resume refuses one with other weights."""
+    """Also learn this model's predictions for the masked words or, for an embedder, this cross-encoder's scores.
+    A resume refuses one with other weights."""
     teacher_weight: Tunable[float] = Field(default=0.8, gt=0, le=1)
-    """Its share of the loss on words; the text's own words have the rest."""
+    """Its share of the loss on words, or on pairs. Default: 0.8, or 0.5 for a cross-encoder."""
     teacher_hidden_weight: Fixed[Annotated[float, Field(ge=0, le=1e4)] | None] = None
     """The weight of the loss on its last hidden states. Default: 0, or 10 if it has no masked-word head."""
     generator_width: Fixed[Annotated[int, Field(ge=64, le=4096, multiple_of=64)] | None] = None

@@ -84,6 +84,9 @@ class Encoder(nn.Module, ABC):
         attached.add_module(name, module)
         self._modules = {ATTACHED[:-1]: attached, **self._modules}
 
+    def drop_attached(self) -> None:
+        self._modules.pop(ATTACHED[:-1], None)
+
     def drop_head(self, head: str) -> None:
         """Stop training and saving a head, whose weights would no longer match the body's."""
         prefixes = tuple(prefix for prefix, each in self.heads.items() if each == head)

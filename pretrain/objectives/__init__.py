@@ -1,4 +1,4 @@
-"""What a model is trained to do. `--objective NAME` is the `OBJECTIVE` of the file NAME.py here."""
+"""What a model is trained to do. `--objective NAME` is the `OBJECTIVE` of the module NAME here."""
 
 import importlib
 import pkgutil

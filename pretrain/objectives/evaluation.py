@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.data import EvalSet
 from pretrain.model import Inputs
-from pretrain.objectives.objective import Objective
 from pretrain.parallel import Group
+
+if TYPE_CHECKING:
+    from pretrain.objectives.objective import Objective
 
 
 def score(
-    objective: Objective,
+    objective: "Objective",
     eval_set: EvalSet,
     group: Group,
     batch_size: int,

@@ -1,7 +1,7 @@
 """The interface between a training objective and the code that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pretrain.config.data import DataSettings
 from pretrain.config.model import ModelSettings
 from pretrain.config.settings import ObjectiveSettings
-from pretrain.data import Batch, TrainingData
+from pretrain.data import Batch, EvalSet, TrainingData
 from pretrain.data.sampling.masking import Drawn, mask
 from pretrain.data.sampling.padding import padded_for_graphs
 from pretrain.errors import UserError
@@ -20,8 +20,12 @@ from pretrain.model import Encoder, Inputs, Ops
 from pretrain.model.encoder import WORD_HEAD
 from pretrain.model.flops import necessary_flops
 from pretrain.model.ops.reference import Loss
+from pretrain.objectives.evaluation import score
 from pretrain.parallel import Group
 from pretrain.trainer.precision import Precision, forward_context
+
+Scores = dict[str, float]
+Judge = Callable[[Sequence[tuple[str, str]]], Tensor]  # collective: a logit for each query and passage
 
 
 @dataclass(frozen=True)
@@ -49,14 +53,24 @@ class Setup:
     group: Group
     origin: str | None  # where the model's weights have just come from, with --init-from
     is_resumed: bool  # so that a checkpoint will set every weight
+    samples: int = 0  # that the whole run trains on
+    judge: Judge | None = None  # a --teacher that is a cross-encoder
 
 
 class Objective(ABC):
-    # Columns of metrics.jsonl, each ending in _loss. The health rules follow the first, which is also evaluated.
+    # Columns of metrics.jsonl, each ending in _loss. The health rules follow the first.
     loss_names: ClassVar[tuple[str, ...]]
     takes_pairs: ClassVar[bool] = False
     heads: ClassVar[tuple[str, ...]] = (WORD_HEAD,)  # the model's per-token heads that it trains
     legend: ClassVar[str] = "Masks in held-out text, filled in as [guess], or [guess ≠ truth] where wrong"
+    expansion: ClassVar[float] = 1.0  # the tokens that `corrupt` makes of each token of text
+    word_rate: ClassVar[float] = 1.0  # multiplies the learning rate of the word table
+    is_saved_alone: ClassVar[bool] = False  # the finished model goes without the modules that were attached to it
+
+    @classmethod
+    def watched(cls) -> str:
+        """The held-out loss that chooses the best checkpoint, without `eval_`."""
+        return cls.loss_names[0]
 
     def __init__(self, model: Encoder, ops: Ops, precision: Precision, pairs: bool = False) -> None:
         self.model, self.ops, self.pairs, self.device = model, ops, pairs, model.decoder[0].device
@@ -82,9 +96,16 @@ class Objective(ABC):
     def losses(self, inputs: Inputs, scales: Sequence[float] | Tensor) -> Sequence[Loss | None]:
         """The forward pass. A loss with no terms is None. For CUDA graphs, it must not read a tensor's value."""
 
-    @abstractmethod
+    def evaluate(
+        self, eval_set: EvalSet, group: Group, limit: int, stop: Callable[[], bool], **options: Any
+    ) -> Scores | None:
+        """Collective. Columns of metrics, the watched loss first. By default, the means of `evaluation_sums`."""
+        found = score(self, eval_set, group, limit=limit, stop=stop, **options)
+        return found[0] if found else None
+
     def evaluation_sums(self, inputs: Inputs) -> dict[str, tuple[float, int]]:
         """For each score, the sum of its terms and their count. `mlm_loss`, say, is logged as `eval_mlm_loss`."""
+        raise NotImplementedError
 
     def derived(self, scores: dict[str, float]) -> dict[str, float]:
         """Columns that follow from the means. `eval_X_baseline` is what `eval_X_loss` would be with nothing learned."""

@@ -10,6 +10,7 @@ from pretrain.model.encoder import WORD_HEAD
 from pretrain.model.io import pretrained
 from pretrain.objectives import objective_named
 from pretrain.objectives.teacher import Distillation
+from pretrain.plan.choices.task import OF_MASKS
 
 # When each setting has an effect, and the words for when it has none.
 _NEEDS: dict[str, tuple[Callable[[Settings], object], str]] = {
@@ -36,7 +37,7 @@ def check_phases(phases: Sequence[Settings], config: ModelConfig) -> None:
         raise UserError("phases may add or drop sentence pairs, but not train other heads: use --init-from for that")
     if any(each.sentence_pairs for each in phases):
         pretrained.check_pairs(config)
-    if first.teacher and not issubclass(Distillation, objective):
+    if first.teacher and not (first.embeds or issubclass(Distillation, objective)):
         raise UserError(
             f"--teacher teaches masked words, which --objective {first.objective} does not train the model on"
         )
@@ -58,11 +59,12 @@ def refuse_idle_flags(request: Request, phases: Sequence[Settings], config: Mode
     """For a new run: whoever gives a flag that it cannot use expects another run than they would get."""
     flags = request.flags.keys() | (request.handwritten & _ALSO_IN_A_FILE)
     windows = [config.window(depth) for depth in range(config.num_hidden_layers)]
+    of_masks = (lambda s: not s.embeds, "with --objective contrastive")
     needs = _NEEDS | {
         "global_rope_theta": (lambda _: None in windows, "on a model with no global layer"),
         "local_rope_theta": (lambda _: any(windows), "on a model with no local layer"),
     }
-    for name, (has_effect, when) in needs.items():
+    for name, (has_effect, when) in [*needs.items(), *((name, of_masks) for name in OF_MASKS)]:
         holders = [each for each in phases if getattr(each, name) != Settings.model_fields[name].default]
         if name in flags and holders and not any(map(has_effect, holders)):
             raise UserError(f"{flag(name)} has no effect {when}")

@@ -17,6 +17,7 @@ from pretrain.model.config import SHAPE
 from pretrain.model.families.table import PRESETS, family_of, named_values, unused_entries
 from pretrain.model.io import pretrained, sentence_transformers
 from pretrain.model.io.huggingface import read_stock_config
+from pretrain.model.pooling import Pooling, pooling_files
 from pretrain.model.size import copies_in_training, require_room
 from pretrain.model.transfer.tables import check_transfer
 from pretrain.parallel import Group
@@ -99,6 +100,21 @@ def with_vocabulary(config: ModelConfig, tokenizer: Tokenizer, settings: Setting
     return config
 
 
+def for_objective(config: ModelConfig, settings: Settings, group: Group) -> ModelConfig:
+    """Collective. A plain encoder that learns to embed becomes a sentence-transformers model, of mean pooling."""
+    has_pooling = group.on_root(lambda: bool(config.sentence_files))
+    if has_pooling and not settings.embeds:
+        log.warning(
+            "%s is a sentence-transformers model, and the result will be one too. Masked training alone can make its "
+            "vectors worse: use --objective contrastive, or follow it with `pretrain finetune --task search`",
+            settings.init_from,
+        )
+    if has_pooling or not settings.embeds:
+        return config
+    files = pooling_files(Pooling(), config.hidden_size, settings.max_seq_length)
+    return config.model_copy(update={"sentence_files": files})
+
+
 def require_room_to_train(config: ModelConfig, zero: bool | None, device: torch.device, group: Group) -> None:
     """Collective. Rank 0 also copies the weights and moments to save them."""
     on_each = 1 if device.type == "cuda" else copies_in_training(zero, group.size)
@@ -149,11 +165,6 @@ def _as_sentence_model(config: ModelConfig, origin: Origin, settings: Settings, 
     if config.hidden_size != origin.config.hidden_size:
         log.warning("the pooling of %s is for another width, so the result is a plain encoder", settings.init_from)
         return config
-    log.warning(
-        "%s is a sentence-transformers model, and the result will be one too. Masked training alone does not improve "
-        "its vectors, and can make them worse: follow it with `pretrain finetune --task search`",
-        settings.init_from,
-    )
     length = settings.max_positions or sentence_transformers.length_in(files)
     if length != sentence_transformers.length_in(files) or (length or 0) > config.max_length:
         files = sentence_transformers.with_length(files, config.max_length)

@@ -37,13 +37,13 @@ from pretrain.parallel.devices import take_device
 from pretrain.plan import model_config, resume_checks
 from pretrain.plan.batch_ramp import BatchRamp
 from pretrain.plan.checks import check_phases, refuse_idle_flags
-from pretrain.plan.choices import amount, learning, task, vocabulary
+from pretrain.plan.choices import amount, embedder, learning, task, vocabulary
 from pretrain.plan.choices.open_settings import OpenSettings
 from pretrain.plan.model_config import Origin
 from pretrain.plan.phase_data import Blend, load_phases
 from pretrain.plan.plan import CorpusSize, History, Identity, Plan
 from pretrain.plan.resume import StoredRun, differences
-from pretrain.plan.teacher import SavedTeacher
+from pretrain.plan.teacher import SavedCrossEncoder, SavedTeacher
 from pretrain.store.digests import digest, file_digest
 from pretrain.store.lineage import lineage_from
 from pretrain.tasks.read.minimal_pairs import MinimalPairs, read_minimal_pairs
@@ -61,7 +61,7 @@ class RunInputs:
     own_dropout: dict[str, float]  # what a saved model has in place of the run's rates
     origin: Origin | None
     new_words: Pieces  # of --extend-vocab
-    teacher: SavedTeacher | None
+    teacher: SavedTeacher | SavedCrossEncoder | None
     data: TrainingData  # the first phase's, with the evaluation sets
     blends: Sequence[Blend]  # what each phase draws from
     minimal_pairs: MinimalPairs | None
@@ -118,7 +118,7 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
     chosen = OpenSettings.of(values, request, in_model)
     if not stored:
         if "objective" not in given:
-            task.choose_objective(chosen, config, origin)
+            task.choose_objective(chosen, config, origin, group)
         _choose_before_reading(chosen, config, origin, device, group)
     if origin and "cased" not in given and _trains_anew_for_cased(first, origin, group):
         chosen.values |= {"cased": True}
@@ -129,7 +129,10 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
     check_phases(phases, config)
     if not stored or stored.is_parent:
         refuse_idle_flags(request, phases, config)
-    if teacher := SavedTeacher(first.teacher, phases, group) if first.teacher else None:
+    if not stored:
+        config = model_config.for_objective(config, first, group)
+    judge = SavedCrossEncoder(first.teacher, first, group) if first.teacher and first.embeds else None
+    if teacher := SavedTeacher(first.teacher, phases, group) if first.teacher and not judge else None:
         teacher.check_flags("teacher_weight" in request.handwritten, first.teacher_hidden_weight)
 
     started = time.perf_counter()
@@ -153,7 +156,7 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
     identity = Identity(
         model=config.model_dump(),
         tokenizer=data.tokenizer.fingerprint,
-        teacher=teacher.fingerprint if teacher else None,
+        teacher=either.fingerprint if (either := teacher or judge) else None,
         data=data.fingerprint,
         eval_data=[each.fingerprints for each in data.eval_sets.values()][: len(first.eval_data) or 1],
         phases=[each.fingerprint for each in blends],
@@ -174,7 +177,7 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
         own_dropout,
         origin,
         new_words,
-        teacher,
+        teacher or judge,
         data,
         blends,
         minimal_pairs,
@@ -207,6 +210,7 @@ def _choose_before_reading(
 ) -> None:
     """Collective."""
     task.choose_masks(settings)
+    embedder.choose_length(settings, config, group)
     if origin:
         budget = amount.tokens_in_budget(settings.values["budget_minutes"], config, device, group)
         vocabulary.choose_vocabulary(settings, config, origin, budget, group)
@@ -222,6 +226,7 @@ def _choose_for_the_text(
 ) -> None:
     """Collective."""
     budget = amount.tokens_in_budget(settings.values["budget_minutes"], config, device, group)
+    embedder.choose_training(settings, blends, budget, group.size)
     steps = amount.choose_amount(settings, config, blends, budget, group.size)
     learning.choose_start(settings)
     learning.choose_optimizer(settings, config, origin)

@@ -1,23 +1,33 @@
 """The model that --teacher names."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import xxhash
 
 from pretrain.config.data import CorpusSettings
+from pretrain.config.saved_model import SavedModelSettings
 from pretrain.config.settings import ROTARY, ComputeSettings, ObjectiveSettings, Settings
 from pretrain.data import Tokenizer
 from pretrain.data.cache import cache_folder
 from pretrain.data.tokenize.choose import find_tokenizer
 from pretrain.errors import UserError
 from pretrain.model import Encoder, choose_ops
+from pretrain.model.classifier import Classifier
 from pretrain.model.encoder import WORD_HEAD
 from pretrain.model.io import pretrained
 from pretrain.objectives.teacher import Teacher
 from pretrain.parallel import Group
 from pretrain.store.locate import find_source
+from pretrain.tasks.answering import Answering
+from pretrain.tasks.encoding import encode_texts
+from pretrain.tasks.runner import Runner
+from pretrain.tasks.trained import open_trained
+from pretrain.ticker import Ticker
 from pretrain.trainer.precision import DTYPES
+
+_PAIRS_AT_ONCE = 4096
 
 
 class SavedTeacher:
@@ -66,6 +76,38 @@ class SavedTeacher:
         ops = choose_ops(model.config.with_dropout(0.0), device, dtype, self._group, compile=compute.compile)
         weights = settings.teacher_weight * self.predicts_words, settings.teacher_hidden_weight or 0.0
         return Teacher(self._name, model, ops, self._tokenizer.vocab_size, *weights)
+
+
+class SavedCrossEncoder:
+    """The teacher of an embedder. It reads text, so it may have any tokenizer. All of it is collective."""
+
+    def __init__(self, name: str, settings: Settings, group: Group) -> None:
+        self._group = group
+        try:
+            location = group.on_root(lambda: find_source(name, only_finished=True).location)
+            self._model = open_trained(location, SavedModelSettings(cache_dir=settings.cache_dir), group)
+        except UserError as error:
+            raise UserError(f"--teacher: {error}") from None
+        network = self._model.network
+        if not (isinstance(network, Classifier) and len(network.labels) == 1):
+            raise UserError(
+                f"--objective contrastive learns from a cross-encoder, and --teacher {name} does not give one score "
+                "to a query and a passage: to learn its masked words, pass --objective mlm"
+            )
+        self.fingerprint = group.on_root(lambda: _fingerprint(network.encoder, ()))
+
+    def logits(self, device: torch.device, pairs: Sequence[tuple[str, str]]) -> torch.Tensor:
+        setup, answering = self._model.setup, Answering(self._model, device, None, None, self._group, together=True)
+        ticker, found = Ticker("Teacher: pair", -(-len(pairs) // self._group.size)), []
+        for first in range(0, len(pairs), _PAIRS_AT_ONCE):
+            queries, passages = zip(*pairs[first : first + _PAIRS_AT_ONCE], strict=True)
+            columns = [setup.pooling.default_prompt + query for query in queries], passages
+            texts = encode_texts(setup.tokenizer, setup.config, columns, setup.max_length)
+            found.append(
+                answering.attempt(partial(Runner.outputs, texts=texts, width=1, reduce=torch.clone, ticker=ticker))
+            )
+        self._model.network.cpu()
+        return torch.cat(found)
 
 
 def _fingerprint(model: Encoder, absent_heads: Sequence[str]) -> str:

@@ -90,8 +90,9 @@ def finish(job: Job, folder: RunFolder) -> None:
     ]
     if before := job.plan.model.init_from:
         models = shlex.join([before, str(folder.model)])
+        files = "--epochs 0 --test" if job.plan.first.data.embeds else "--train TRAIN_FILE --test"
         lines += [
             "A lower loss is not proof of a better model for your task. To find out, with your own labelled files:",
-            f"  python -m pretrain compare {models} --train TRAIN_FILE --test TEST_FILE",
+            f"  python -m pretrain compare {models} {files} TEST_FILE",
         ]
     print("\n".join(lines), flush=True)

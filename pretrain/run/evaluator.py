@@ -8,7 +8,6 @@ from typing import Any
 from pydantic import BaseModel, field_validator
 
 from pretrain.model.init.weight_init import unigram_log_probabilities
-from pretrain.objectives.evaluation import score
 from pretrain.run.job import Job, falls_on
 from pretrain.run.metric_rows import eval_loss
 from pretrain.tasks.minimal_pairs import pair_accuracy
@@ -57,18 +56,12 @@ class Evaluator:
         job, limit = self._job, self._job.plan.output.eval_samples
         columns: Scores = {}
         for number, (name, eval_set) in enumerate(job.data.eval_sets.items()):
-            found = score(
-                job.objective,
-                eval_set,
-                job.group,
-                job.eval_batch_size,
-                limit=limit,
-                unigram=self.unigram,
-                stop=self._stop,
+            found = job.objective.evaluate(
+                eval_set, job.group, limit, self._stop, batch_size=job.eval_batch_size, unigram=self.unigram
             )
             if found is None:
                 return None
-            columns |= {column + f"/{name}" * bool(number): value for column, value in found[0].items()}
+            columns |= {column + f"/{name}" * bool(number): value for column, value in found.items()}
         of_pairs = self.score_minimal_pairs()
         return None if of_pairs is None else columns | of_pairs
 

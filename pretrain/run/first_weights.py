@@ -87,7 +87,7 @@ def _from_origin(
 
     trained = objective_named(plan.first.data.objective).heads
     if WORD_HEAD not in trained:
-        new = [name for name in new if heads_of(model, [name]) != [WORD_HEAD]]
+        new = [name for name in new if trained and heads_of(model, [name]) != [WORD_HEAD]]
     if dropped := [each for each in stock.dropped if each not in trained]:
         log.info(
             "These are dropped from %s, since pretraining has no use for them: %s",

@@ -34,13 +34,24 @@ def loss_name(row: Row) -> str:
 
 def describe_further_losses(row: Row) -> list[str]:
     return [
-        f"{name} {loss:.3f}" + ("" if baseline is None else f" (a blind guess: {baseline:.3f})")
-        for name, (loss, baseline) in further_losses(row).items()
+        f"{name} {loss:.3f}" + ("" if blind is None else f" (a blind guess: {blind:.3f})")
+        for name, (loss, blind) in further_losses(row).items()
     ]
 
 
+def baseline(row: Row) -> tuple[float | None, str]:
+    """What the watched loss would be with nothing learned, and by what."""
+    if "unigram_loss" in row:
+        return row["unigram_loss"], "word frequencies alone"
+    return _first(row, "eval_", "_baseline"), "a blind guess"
+
+
+def predicts_words(row: Row) -> bool:
+    return "unigram_loss" in row or not is_evaluated(row)
+
+
 def is_evaluated(row: Row) -> bool:
-    return "unigram_loss" in row
+    return any(name.startswith("eval_") for name in row)
 
 
 def chart_values(row: Row) -> dict[str, float]:

@@ -17,7 +17,9 @@ def micro_batch_limit(phase: Phase, objective: Objective, group: Group, graphs: 
     batch, length = phase.batch, phase.data.max_seq_length
     if batch.gradient_accumulation_steps:
         return math.ceil(max(phase.ramp.initial, phase.ramp.final) / group.size)
-    return batch.micro_batch_size or max(1, _tokens(length, objective, group, graphs) // length)
+    return batch.micro_batch_size or max(
+        1, int(_tokens(length, objective, group, graphs) / objective.expansion) // length
+    )
 
 
 def micro_batch_count(batch: BatchSettings, samples: int, limit: int, group: Group) -> int:

@@ -1,6 +1,7 @@
 """The objective that a plan asks for, with its teacher and the modules that it trains beside the model."""
 
 import logging
+from functools import partial
 
 from pretrain.model import Encoder, Ops
 from pretrain.objectives import Objective, objective_named
@@ -11,6 +12,7 @@ from pretrain.parallel import Group
 from pretrain.plan.choices.learning import why_no_sample
 from pretrain.plan.plan import Plan
 from pretrain.plan.resolve import RunInputs
+from pretrain.plan.teacher import SavedCrossEncoder, SavedTeacher
 from pretrain.run.head_fit import fit_new_modules
 
 log = logging.getLogger(__name__)
@@ -26,12 +28,25 @@ def build_objective(
     if _samples_its_softmax(plan, inputs):
         candidates = Candidates(data.token_counts, model.config.vocab_size, plan.compute.sampled_softmax)
         objective = SampledMaskedLM(*arguments, candidates)
-    elif inputs.teacher:
+    elif isinstance(inputs.teacher, SavedTeacher):
         objective = Distillation(*arguments, inputs.teacher.on_device(plan.objective, plan.compute, inputs.device))
     else:
         objective = kind(*arguments)
     origin = inputs.origin.saved.location if inputs.origin else None
-    setup = Setup(plan.objective, plan.model, plan.first.data, plan.compute.compile, data, group, origin, is_resumed)
+    samples = sum(phase.ramp.samples(phase.steps) for phase in plan.phases)
+    judge = partial(inputs.teacher.logits, inputs.device) if isinstance(inputs.teacher, SavedCrossEncoder) else None
+    setup = Setup(
+        plan.objective,
+        plan.model,
+        plan.first.data,
+        plan.compute.compile,
+        data,
+        group,
+        origin,
+        is_resumed,
+        samples,
+        judge,
+    )
     if (new := objective.prepare(setup)) and origin:
         fit_new_modules(objective, new, plan, data, group)
     return objective

@@ -127,6 +127,8 @@ def _close_folder(folder: RunFolder, job: Job, evaluator: Evaluator, health: Hea
     if not job.trainer.updates:
         log.warning("every update was skipped for overflow, so the model is as it began: lower --loss-scale")
     write_config(folder.config, job.plan.settings)
+    if job.objective.is_saved_alone:
+        job.model.drop_attached()
     try:
         with new_folder(folder.model) as temporary:
             save_stock(job.model, temporary, job.saved_config)

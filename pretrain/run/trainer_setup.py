@@ -32,7 +32,9 @@ def optimizer_of(settings: OptimizerSettings, objective: Objective) -> Optimizer
         "apex-lamb": ApexLamb,
         "muon": partial(optim.Muon, matrices=matrices),
     }
+    tables = [name for name, each in model.named_parameters() if each is model.word_table and each.requires_grad]
     return kinds[settings.optimizer](
+        overrides={name: {"rate_factor": objective.word_rate} for name in tables if objective.word_rate != 1},
         betas=(settings.beta1, settings.beta2),
         epsilon=settings.epsilon,
         weight_decay=settings.weight_decay,

@@ -13,7 +13,7 @@ from pretrain.model.encoder import ATTACHED, WORD_HEAD, Encoder
 from pretrain.objectives import objective_named
 from pretrain.plan.plan import Plan
 from pretrain.privacy import public_settings
-from pretrain.run.metric_rows import eval_loss
+from pretrain.run.metric_rows import eval_loss, predicts_words
 from pretrain.store.lineage import lineage_of
 from pretrain.store.locate import SavedModel
 from pretrain.store.migrations.runs import RUN_VERSION
@@ -38,7 +38,7 @@ def write_run_card(model: Encoder, record: dict[str, Any], run: RunFolder, folde
 
 def remarks_on(record: dict[str, Any], config: ModelConfig) -> list[str]:
     has_pairs = any(phase.data.sentence_pairs for phase in Plan.load(record).phases)
-    is_idle = config.has_sentence_head and not has_pairs
+    is_idle = config.has_sentence_head and not (has_pairs or Plan.load(record).first.data.embeds)
     return ["This run did not train the pooler or the next-sentence head."] * is_idle
 
 
@@ -73,6 +73,8 @@ def _scores(record: dict[str, Any], run: str | None) -> str:
     after = {name: value for name, value in after.items() if name.startswith(("eval_", "unigram_"))}
     columns = {"Before training": before, "This model": after} if before else {"This model": after}
     note = "Losses are in nats for each masked token. `unigram_loss` is what word frequencies alone score."
+    if not predicts_words(after):
+        note = "A sentence that was taken out of each passage must find that passage among the others."
     return f"{table('On held-out text', columns)}\n\n{note}"
 
 
@@ -86,4 +88,4 @@ def _metrics_row(record: dict[str, Any], run: str | None) -> dict[str, Any]:
                     row: dict[str, Any] = json.loads(line)
                     if eval_loss(row) == loss:
                         return row
-    return {f"eval_{objective_named(record['settings']['objective']).loss_names[0]}": loss}
+    return {f"eval_{objective_named(record['settings']['objective']).watched()}": loss}

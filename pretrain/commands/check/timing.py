@@ -13,7 +13,6 @@ import torch
 
 from pretrain.data import prefetch
 from pretrain.errors import UserError
-from pretrain.objectives.evaluation import score
 from pretrain.run.evaluator import Evaluator
 from pretrain.run.job import Job
 
@@ -81,7 +80,7 @@ def time_evaluation(job: Job) -> float:
         part, timings = min(whole, job.eval_batch_size * job.group.size), []
         for _ in range(2):  # the first may compile
             started = time.perf_counter()
-            score(job.objective, eval_set, job.group, job.eval_batch_size, limit=part)
+            job.objective.evaluate(eval_set, job.group, part, lambda: False, batch_size=job.eval_batch_size)
             timings.append(time.perf_counter() - started)
         seconds += min(timings) * whole / max(1, part)
     started = time.perf_counter()

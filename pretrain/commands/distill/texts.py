@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _MOST_ROWS, _MOST_CHARACTERS = 400_000, 50_000_000  # since the teacher's answers to all are held in memory
 _FEWEST_ROWS, _MOST_HELD_OUT = 20, 1000
+_SENTENCES = 0.15  # of the queries; the others are crops
 _CANDIDATES, _POOL = 3, 4096  # for a reranker's query, and the passages that they are found among
 
 
@@ -109,7 +110,7 @@ def _queries(passages: EncodedTexts, setup: TextSetup, seed: int, tokens_apart: 
     tokenizer, lengths = setup.tokenizer, np.diff(passages.offsets) - 2
     ids, filled = passages.ids[ranges(passages.offsets[:-1] + 1, lengths)], np.flatnonzero(lengths)
     rarity, offsets = rarity_of(np.bincount(ids, minlength=tokenizer.vocab_size)), offsets_of(lengths[filled])
-    found = draw_queries(tokenizer, ids, offsets, draw(seed, filled), rarity, tokens_apart=tokens_apart)
+    found = draw_queries(tokenizer, ids, offsets, draw(seed, filled), rarity, tokens_apart, _SENTENCES)
     prompt = tokenizer.as_stock.encode_flat([setup.pooling.query_prompt.rstrip()])[0].astype(np.int64)
     room = (setup.max_length - special_count(tokenizer, 2)) // 2
     spans = zip(filled[found.owners].tolist(), found.starts, found.lengths, strict=True)

@@ -46,7 +46,7 @@ def draw(review: Review, path: Path) -> None:
 
 def _losses(axes: Axes, review: Review) -> None:
     steps, losses, facts = review.columns["step"], review.columns["loss"], review.monitor.facts
-    axes.set_title("Loss on masked words", loc="left", size=10)
+    axes.set_title(review.trained_loss.capitalize(), loc="left", size=10)
     axes.plot(binned(steps), binned(losses), color=_BLUE, alpha=0.25, linewidth=0.8)
     coarse = max(50, min(300, review.steps // 20))
     axes.plot(binned(steps, coarse), binned(losses, coarse), color=_BLUE, label="training")
@@ -58,7 +58,7 @@ def _losses(axes: Axes, review: Review) -> None:
         axes.plot(
             np.array([row["step"] for row in rows]), values, color=colour, marker=marker, markersize=5, label=label
         )
-    unigram = rows[-1]["unigram_loss"] if rows else facts.unigram_loss
+    unigram = rows[-1].get("unigram_loss") if rows else facts.unigram_loss
     # A trained model is so far below that the line would only flatten its curves.
     if unigram and not (facts.eval_before and np.nanmax(losses, initial=0) < unigram - 1):
         axes.axhline(unigram, color=_GREY, linestyle="--", linewidth=1, label="word frequencies alone")

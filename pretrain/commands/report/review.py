@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from pretrain.errors import UserError
 from pretrain.run.health import Facts, Finding, Monitor
-from pretrain.run.metric_rows import is_evaluated, training_loss
+from pretrain.run.metric_rows import is_evaluated, predicts_words, training_loss
 from pretrain.store.migrations.runs import migrate_row
 from pretrain.store.run_folder import RunFolder
 
@@ -41,6 +41,15 @@ class Review:
     def step(self) -> int:
         """The last one. A branch has no rows for its parent's steps."""
         return int(self.columns["step"][-1]) if self.steps else 0
+
+    @property
+    def trained_loss(self) -> str:
+        """What to call the column `loss`."""
+        return (
+            "loss on masked words"
+            if predicts_words(self.monitor.facts.eval_before or next(iter(self.evaluations), {}))
+            else "loss on queries' vectors"
+        )
 
     @cached_property
     def seconds_so_far(self) -> NDArray[np.float64]:

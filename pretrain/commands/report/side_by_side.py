@@ -7,7 +7,7 @@ from pretrain.commands.report.review import Review
 from pretrain.commands.report.words import state_of, verdict
 from pretrain.config.request import Request
 from pretrain.errors import UserError
-from pretrain.run.metric_rows import eval_accuracy, eval_loss
+from pretrain.run.metric_rows import baseline, eval_accuracy, eval_loss
 from pretrain.units import duration
 
 _WIDEST = 40  # characters of a setting's value
@@ -25,7 +25,7 @@ def side_by_side(reviews: Sequence[Review]) -> list[str]:
             "`compare` scores any models on a task.",
         ]
     # The same targets under the same counts of words give the same figure.
-    baselines = [each.evaluations[-1]["unigram_loss"] or 0 for each in reviews if each.evaluations]
+    baselines = [baseline(each.evaluations[-1])[0] or 0 for each in reviews if each.evaluations]
     if baselines and max(baselines) - min(baselines) > 1e-4:
         lines += [
             "",

@@ -8,7 +8,7 @@ import numpy as np
 from pretrain.commands.report.review import Review
 from pretrain.run.health import Facts
 from pretrain.run.health.change import UNCHANGED, before_and_after, eval_losses
-from pretrain.run.metric_rows import Row, describe_further_losses, eval_accuracy, eval_loss, loss_name
+from pretrain.run.metric_rows import Row, baseline, describe_further_losses, eval_accuracy, eval_loss, loss_name
 from pretrain.units import counted, duration
 
 _SILENT_SECONDS = 300  # a live job touches its lock every two; the rest is for clocks that disagree
@@ -55,10 +55,11 @@ def _so_far(earlier: str, is_over: bool) -> str:
 
 def _shortfall(row: Row, facts: Facts, learned: str) -> str | None:
     """A model must be well ahead of word frequencies and, on one of the sets at least, of the one that it began as."""
-    gain = 1 - (eval_loss(row) or 0) / row["unigram_loss"]
+    level, by = baseline(row)
+    gain = 1 - (eval_loss(row) or 0) / (level or math.inf)
     if gain < _LITTLE:
         below = f"only {gain:.0%} below" if gain >= 0.01 else "about" if gain > -0.01 else "above"
-        return f"little {learned}: the held-out loss is {below} that of word frequencies alone"
+        return f"little {learned}: the held-out loss is {below} that of {by}"
     before, now = (eval_losses(each, facts.eval_sets).values() for each in (facts.eval_before, row))
     gains = [old - new for old, new in zip(before, now, strict=True) if old is not None and new is not None]
     if gains and max(gains) < UNCHANGED:
@@ -83,15 +84,15 @@ def _learning(review: Review) -> list[str]:
     losses, epochs = columns["loss"], _epochs(facts, review.step)
     recent = losses[-max(1, min(100, review.steps // 20)) :].mean()
     lines = [
-        f"Training  loss on masked words {losses[0]:.2f} -> {recent:.2f}, ".replace("nan", "not finite")
+        f"Training  {review.trained_loss} {losses[0]:.2f} -> {recent:.2f}, ".replace("nan", "not finite")
         + f"over {columns['tokens'].sum():,.0f} tokens"
         + (f" ({epochs})" if epochs else "")
     ]
     if scored := [row for row in review.evaluations if eval_loss(row) is not None]:
         last, best = scored[-1], min(scored, key=lambda row: eval_loss(row) or 0)
         lines.append(
-            f"Held-out  {loss_name(last)} {eval_loss(last):.3f} at step {last['step']:,} (word frequencies alone: "
-            f"{last['unigram_loss']:.3f}), accuracy {eval_accuracy(last):.1%}"
+            f"Held-out  {loss_name(last)} {eval_loss(last):.3f} at step {last['step']:,} ({baseline(last)[1]}: "
+            f"{baseline(last)[0]:.3f}), accuracy {eval_accuracy(last):.1%}"
             + (f"; best {eval_loss(best):.3f} at step {best['step']:,}" if best is not last else "")
         )
         lines += [f"{'':10}{line}" for line in [*describe_further_losses(last), *before_and_after(last, facts)]]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from pretrain.config.data import CorpusSettings
@@ -11,7 +11,7 @@ from pretrain.data.read.annotated import conll, fasttext, medline, pubtator
 from pretrain.data.read.delimited import Row
 from pretrain.data.read.find_files import BUILT_IN, File
 from pretrain.data.read.formats import format_of_text, format_of_tsv, named_format
-from pretrain.data.read.labelled import cola_rows, is_cola, labelled_rows
+from pretrain.data.read.labelled import cola_rows, has_titles, is_cola, labelled_rows
 from pretrain.data.read.pages import page
 from pretrain.data.read.records import fasta, wikiextractor
 from pretrain.data.read.streams import BLOCK, open_text, what_it_is, without_surrogates
@@ -154,10 +154,12 @@ def _text_rows(path: Path, kind: str | None, settings: CorpusSettings) -> Iterat
         yield from ({"sentence": row["sentence"]} for row in cola_rows(path, settings.encoding))
         return
     options = {name: getattr(settings, name) for name in ("no_header", "keep_whitespace")}
+    columns = [settings.text_column]
+    if is_open and settings.leave_out_markup and path.name.startswith("corpus.jsonl"):
+        head = islice(read_table(path, (), settings.encoding, data_format=kind), 1)
+        columns = ["title", "text"] if any(map(has_titles, head)) else columns
     try:
-        yield from read_table(
-            path, [settings.text_column], settings.encoding, "--text-column", data_format=kind, **options
-        )
+        yield from read_table(path, columns, settings.encoding, "--text-column", data_format=kind, **options)
     except MissingColumn as error:
         if not (is_open and (rows := labelled_rows(path, kind, error.head, settings))):
             raise

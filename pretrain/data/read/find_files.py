@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from pretrain.config.data import CorpusSettings
 from pretrain.data.read.folders import MANIFEST, Listing
+from pretrain.data.read.labelled import beir_corpus
 from pretrain.data.read.splits import Split, splits_among
 from pretrain.data.read.streams import read_json_object
 from pretrain.errors import UserError, first_line
@@ -98,6 +99,9 @@ def find_files(
     `without` is the split to leave out. `named` are all the arguments, of which another may bring that split in.
     """
     path = Path(argument).expanduser()
+    if without and (corpus := beir_corpus(path)):
+        log.info("%s is a BEIR folder, so its passages are read, and not its queries", argument)
+        path = corpus
     listing = Listing(leave_out)
     if argument and path.exists():
         listing.add(path, named=True)

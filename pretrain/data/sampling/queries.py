@@ -30,9 +30,8 @@ def draw_queries(
     offsets: Ints,
     keys: Keys,
     rarity: Ints,
-    *,
-    tokens_apart: int = 15,
-    sentence_share: float = 0.15,
+    tokens_apart: int,
+    sentence_share: float,
 ) -> Queries:
     """At least one for each passage, which must have a token. A passage's depend on its tokens and its key alone."""
     counts = -(-np.diff(offsets) // tokens_apart)

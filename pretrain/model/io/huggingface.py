@@ -97,6 +97,8 @@ def _write_encoder(folder: Path, config: ModelConfig, weights: Mapping[str, Tens
     stock_class = config.stock_class()
     if any(name.startswith(detection_head.PREFIX) for name in weights):
         stock_class = _DISCRIMINATOR if _is_electra(config) else config.stock_class("Model")
+    elif config.sentence_files and not weight_shapes(config).keys() <= weights.keys():  # an embedder, without heads
+        stock_class = config.stock_class("Model")
     write_folder(folder, config, renamed, architectures=[stock_class])
 
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from pretrain.config.phases import Values
+from pretrain.config.phases import Values, phases_of
 from pretrain.model import ModelConfig
 from pretrain.objectives import objective_named
 from pretrain.objectives.sampled_softmax import SampledMaskedLM
@@ -15,6 +15,7 @@ from pretrain.plan.model_config import Origin
 _WITH_MUON = {"beta1": 0.8, "beta2": 0.995, "epsilon": 1e-5}  # for the weights that it leaves to Adam
 _WIDEST_FOR_MUON = 128  # of a model that another optimizer has trained
 _STEPS_OF_A_SHORT_RUN = 100
+_OF_AN_EMBEDDER = 4.5e-4  # the rate at a width of 128
 _DRAWN_WORDS = 512
 _FEWEST_TO_DRAW_FROM = 4096  # with fewer words, the sample holds too many of them to save time
 
@@ -49,7 +50,7 @@ def choose_rate(settings: OpenSettings, width: int, steps: float) -> None:
     if not settings.are_open("learning_rate"):
         return
     rate, why = usual, f"that suits a width of {width}"
-    if _is_trained(values) and values["optimizer"] == "adam":
+    if _is_trained(values) and values["optimizer"] == "adam" and not phases_of(values)[0].embeds:
         rate = float(f"{usual * min(2.0, max(1.0, math.sqrt(steps / _STEPS_OF_A_SHORT_RUN))):.2g}")
         why += f" and about {steps:,.0f} steps"
     why += ", and is low so that the model keeps what it knows" * _is_trained(values)
@@ -64,6 +65,8 @@ def _is_trained(values: Values) -> bool:
 
 def usual_learning_rate(values: Values, width: int) -> float:
     """It is `at_128` x (128 / width) ** `power`, and no more than `at_128`. A trained model gets a quarter."""
+    if phases_of(values)[0].embeds and values["init_from"]:
+        return rate_for_width(_OF_AN_EMBEDDER, width, 1.0)
     at_128, power = (3e-3, 1.0) if values["optimizer"] == "muon" else (2e-3, 1.285)
     return rate_for_width(at_128 / (4 if _is_trained(values) else 1), width, power)
 

@@ -2,18 +2,40 @@
 
 from pretrain.config.data import PAIRS
 from pretrain.config.phases import Values, phases_of
+from pretrain.errors import UserError
 from pretrain.model import ModelConfig
+from pretrain.model.io.huggingface import count_labels
+from pretrain.parallel import Group
 from pretrain.plan.choices.open_settings import OpenSettings
 from pretrain.plan.model_config import Origin
+from pretrain.store.locate import find_source
 
+OF_MASKS = ("mask_rate", "final_mask_rate", "eval_mask_rate", "whole_word_masking", "teacher_hidden_weight")
+_WITH_WORDS = ("eval_pairs", "new_tokenizer", "resize", "sampled_softmax")
 _MORE_TARGETS = "a step then has more words to learn from. Evaluation masks 15%"
 
 
-def choose_objective(settings: OpenSettings, config: ModelConfig, origin: Origin | None) -> None:
-    """For a request that names none. A model that one of our runs made keeps that run's."""
+def choose_objective(settings: OpenSettings, config: ModelConfig, origin: Origin | None, group: Group) -> None:
+    """Collective. For a request that names none. A model that one of our runs made keeps that run's."""
     own = origin and origin.setting("objective")
     objective = own or ("mlm" if settings.are_open("objective") else settings.values["objective"])
+    if not own and settings.are_open("objective") and group.on_root(lambda: _is_for_search(settings, config)):
+        why = "the model is an embedder. --objective mlm trains masked words"
+        settings.choose("objective", "contrastive training", why, objective=(objective := "contrastive"))
     settings.values |= {"objective": objective if config.takes_pairs else objective.removesuffix(PAIRS)}
+
+
+def _is_for_search(settings: OpenSettings, config: ModelConfig) -> bool:
+    """Whoever gives a setting of masked words, or a teacher of them, has those in mind."""
+    values = settings.values
+    if not (config.sentence_files and settings.are_open(*OF_MASKS)) or any(values[name] for name in _WITH_WORDS):
+        return False
+    if values["engine"] != "torch" or any("objective" in each or each.keys() & OF_MASKS for each in values["phases"]):
+        return False
+    try:
+        return not values["teacher"] or count_labels(find_source(values["teacher"]).location) == 1
+    except UserError as error:
+        raise UserError(f"--teacher: {error}") from None
 
 
 def is_masked_words(values: Values) -> bool:

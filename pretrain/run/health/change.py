@@ -7,6 +7,7 @@ from pretrain.run.health.facts import Facts
 from pretrain.run.metric_rows import Row, eval_loss, loss_name
 
 UNCHANGED = 0.01  # nats
+_SHARES = {"eval_pair_accuracy": "Minimal pairs right", "eval_search_accuracy": "Sentences that find their passage"}
 
 
 def eval_losses(row: Row, eval_sets: Iterable[str]) -> dict[str, float | None]:
@@ -25,7 +26,8 @@ def before_and_after(row: Row, facts: Facts) -> list[str]:
         before, after = (math.nan if each is None else each for each in (value, afters[name]))
         word = "unchanged" if abs(after - before) < UNCHANGED else "learned" if after < before else "forgotten"
         lines.append(f"  {name:{width}}  {before:.3f} -> {after:.3f}  ({after - before:+.3f}, {word})")
-    first, last = (each.get("eval_pair_accuracy") for each in (facts.eval_before, row))
-    if first is not None and last is not None:
-        lines.append(f"Minimal pairs right: {first:.1%} -> {last:.1%}")
+    for column, title in _SHARES.items():
+        first, last = (each.get(column) for each in (facts.eval_before, row))
+        if first is not None and last is not None:
+            lines.append(f"{title}: {first:.1%} -> {last:.1%}")
     return lines

@@ -129,7 +129,7 @@ class Stuck(Rule):
             if due and facts.unigram_loss and trend.level > facts.unigram_loss - 0.6:
                 return _at_unigram("training", trend.level, facts.unigram_loss, facts)
             return None
-        self.evaluated, held_out, unigram = True, eval_loss(row), row["unigram_loss"]
+        self.evaluated, held_out, unigram = True, eval_loss(row), row.get("unigram_loss")
         if held_out is None or unigram is None or not math.isfinite(held_out):
             return None
         too_low = facts.learning_rate * _FAR <= facts.usual_learning_rate

@@ -10,7 +10,7 @@ from pretrain.run.evaluator import Evaluator
 from pretrain.run.health import Facts, Finding, Monitor
 from pretrain.run.health.text import overlap_of, phase_facts
 from pretrain.run.job import Job
-from pretrain.run.metric_rows import Row, eval_loss, further_losses, training_loss
+from pretrain.run.metric_rows import Row, baseline, eval_loss, further_losses, predicts_words, training_loss
 from pretrain.run.observers import Observer
 
 log = logging.getLogger(__name__)
@@ -50,10 +50,14 @@ class Health(Observer):
 
         One that is somewhat worse on held-out text alone has overfitted, or that text is foreign to it. It is kept.
         """
-        loss, unigram = eval_loss(row), row.get("unigram_loss")
+        loss, unigram = eval_loss(row), baseline(row)[0]
         if loss is None or unigram is None:  # not evaluated, or the held-out text has nothing to predict
             return None
-        if not all(map(math.isfinite, [loss, *(each for each, baseline in further_losses(row).values() if baseline)])):
+        if not predicts_words(row):
+            before = eval_loss(self.monitor.facts.eval_before) or unigram
+            is_lost = not math.isfinite(loss) or (loss > 0.9 * unigram and loss > before + 1)
+            return f"its held-out loss is {loss:.3g}, where a blind guess scores {unigram:.3g}" if is_lost else None
+        if not all(map(math.isfinite, [loss, *(each for each, blind in further_losses(row).values() if blind)])):
             return "its held-out loss is not finite"
         guess = math.log(self._job.model.config.vocab_size)
         level = max(guess, unigram, eval_loss(self.monitor.facts.eval_before) or 0) + 1
@@ -73,7 +77,9 @@ def _facts(job: Job, evaluator: Evaluator) -> Facts:
         mask_rate=first.data.mask_rate,
         phases=phase_facts(plan.phases, job.inputs.blends),
         overlap=overlap_of(job.inputs.blends, job.data.tokenizer),
-        unigram_loss=float(-(counts @ evaluator.unigram[: len(counts)]) / max(1, counts.sum())),
+        unigram_loss=0.0
+        if first.data.embeds
+        else float(-(counts @ evaluator.unigram[: len(counts)]) / max(1, counts.sum())),
         eval_sets=tuple(job.data.eval_sets),
         has_eval_data=bool(first.data.eval_data),
         eval_before=evaluator.state.before or {},

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from pretrain.run.health.change import eval_losses
 from pretrain.run.job import Job
-from pretrain.run.metric_rows import Row, describe_further_losses, eval_accuracy, eval_loss, loss_name
+from pretrain.run.metric_rows import Row, baseline, describe_further_losses, eval_accuracy, eval_loss, loss_name
 from pretrain.run.observers import Observer
 
 log = logging.getLogger(__name__)
@@ -54,8 +54,8 @@ class Progress(Observer):
             self._first_done = now
         if eval_loss(row) is not None:
             log.info(
-                "step %d  held-out %s %.3f (word frequencies alone: %.3f)  accuracy %.1f%%%s%s",
-                *(step, loss_name(row), eval_loss(row), row["unigram_loss"], 100 * eval_accuracy(row)),
+                "step %d  held-out %s %.3f (%s: %.3f)  accuracy %.1f%%%s%s",
+                *(step, loss_name(row), eval_loss(row), *baseline(row)[::-1], 100 * eval_accuracy(row)),
                 "".join(f"  {each}" for each in describe_further_losses(row)),
                 f"  minimal pairs {row['eval_pair_accuracy']:.1%}" if "eval_pair_accuracy" in row else "",
             )

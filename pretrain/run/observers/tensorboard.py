@@ -42,7 +42,7 @@ class TensorBoard(Observer):
 
         settings = public_settings(job.plan.settings | {"max_steps": job.plan.max_steps})  # people upload event files
         if not last:
-            loss, charts = job.objective.loss_names[0], job.objective.charts()
+            loss, charts = job.objective.watched(), job.objective.charts()
             charts |= {"pair_accuracy": "Minimal pairs right"} if job.inputs.minimal_pairs else {}
             self._add(step, dashboard.layout(loss, charts, list(job.data.eval_sets), settings["precision"] == "fp16"))
             self._add(step, dashboard.hyperparameters(settings, [loss, *charts][:2]))
@@ -75,8 +75,8 @@ class TensorBoard(Observer):
         self._add(row["step"], Summary(value=values))
 
     def _add_filled_masks(self, step: int) -> None:
-        lines = [f"{self._job.objective.legend}:", *filled_masks(self._job.objective, self._job.data)]
-        self._add(step, dashboard.paragraphs("eval/filled_masks", lines))
+        if lines := filled_masks(self._job.objective, self._job.data):
+            self._add(step, dashboard.paragraphs("eval/filled_masks", [f"{self._job.objective.legend}:", *lines]))
 
     def _add(self, step: int, summary: Summary) -> None:
         self._write(Event(wall_time=time.time(), step=step, summary=summary))
