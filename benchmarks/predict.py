@@ -28,6 +28,7 @@ MODELS = {
     "classes": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "vectors": "sentence-transformers/all-MiniLM-L6-v2",
     "answers": "distilbert/distilbert-base-cased-distilled-squad",
+    "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
 Rows = list[dict[str, Any]]
 
@@ -37,7 +38,7 @@ def paragraphs(path: Path) -> Rows:
 
 
 def rows_for(case: str, path: Path) -> Rows:
-    if case == "answers":
+    if case in ("answers", "rerank"):
         return [
             {"question": q["question"], "context": each["context"]} for each in paragraphs(path) for q in each["qas"]
         ]
@@ -66,6 +67,12 @@ def stock_rows(case: str, rows: Rows, batch_size: int) -> Rows:
             [row["text"] for row in rows], batch_size=batch_size
         )
         return [{"vector": vector} for vector in vectors.tolist()]
+    if case == "rerank":
+        from sentence_transformers import CrossEncoder
+
+        pairs = [(row["question"], row["context"]) for row in rows]
+        scores = CrossEncoder(MODELS[case], device="cpu").predict(pairs, batch_size=batch_size)
+        return [{"score": score} for score in scores.tolist()]
     import transformers
 
     task, options = {
@@ -90,11 +97,11 @@ def one_side(options: argparse.Namespace) -> None:
     case, source, target = options.cases[0], options.folder / "in.jsonl", options.folder / f"{options.side}.jsonl"
     if options.side == "pretrain":
         import pretrain.commands.predict.job
-    elif case == "vectors":
+    elif case in ("vectors", "rerank"):
         import sentence_transformers  # noqa: F401
     started = time.process_time()
     if options.side == "pretrain":
-        pretrain.predict(MODELS[case], data=source, predictions=target, device="cpu")
+        pretrain.predict(MODELS[case], data=source, predictions=target, device="cpu", precision=options.precision)
     else:
         write(target, stock_rows(case, read(source), options.batch_size))
     print(time.process_time() - started)
@@ -178,6 +185,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=MODELS["vectors"])
     parser.add_argument("--rows", nargs="+", type=int, default=[10_000, 100_000])
     parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--precision", help="of pretrain's side")
     parser.add_argument("--turns", type=int, default=2)
     for flag, kind in (("--side", str), ("--folder", Path)):
         parser.add_argument(flag, type=kind, help=argparse.SUPPRESS)

@@ -28,10 +28,12 @@ _NEEDS: dict[str, tuple[Callable[[Settings], object], str]] = {
 }
 # Refused in the user's own --config file too: they mean that its `init_from`, `teacher` or `objective` is missing.
 _ALSO_IN_A_FILE = {"head_steps", "teacher_weight", "teacher_hidden_weight", "generator_width"}
+_MORE_POSITIONS = "; --max-positions gives it more"
 
 
 def check_phases(phases: Sequence[Settings], config: ModelConfig) -> None:
     first = phases[0]
+    pretrained.check_length(config, first.max_seq_length, _MORE_POSITIONS)
     objective, *others = (objective_named(each.objective) for each in phases)
     if any(each is not objective for each in others):
         raise UserError("phases may add or drop sentence pairs, but not train other heads: use --init-from for that")
@@ -47,7 +49,7 @@ def check_phases(phases: Sequence[Settings], config: ModelConfig) -> None:
         )
     for number, phase in enumerate(phases[1:], 2):
         try:
-            pretrained.check_length(config, phase.max_seq_length, "; --max-positions gives it more")
+            pretrained.check_length(config, phase.max_seq_length, _MORE_POSITIONS)
             rotated = config.with_rope_theta(phase.global_rope_theta, phase.local_rope_theta)
         except UserError as error:
             raise UserError(f"phase {number}: {error}") from None

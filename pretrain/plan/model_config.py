@@ -130,7 +130,6 @@ def _with_flags(base: ModelConfig | None, values: dict[str, Any], settings: Sett
     config = config.with_rope_theta(settings.global_rope_theta, settings.local_rope_theta)
     if settings.max_positions:
         config = config.with_max_length(settings.max_positions)
-    pretrained.check_length(config, settings.max_seq_length, "; --max-positions gives it more")
     return config
 
 

@@ -142,7 +142,7 @@ def test_a_setting_that_cannot_be_followed_is_refused(name, entries, message, tm
 def test_training_uses_the_models_own_similarity(name, scale, tmp_path):
     source, (path, queries, passages) = sentence_model(tmp_path / "m", **SETTINGS[name]), pairs(tmp_path, "train", 6)
     settings, cpu = FinetuneSettings(model=str(source), train=path, test=path, dropout=0), torch.device("cpu")
-    search, start = Search(settings), Start(str(source), settings, Group(), embeds_texts=True)
+    search, start = Search(settings), Start(str(source), settings, Group(), ranks_by="vectors")
     run = Runner(
         search.head.new_model(start, 0), choose_ops(start.config, cpu, torch.float32), "fp32", cpu, Group(), 99
     )
@@ -243,7 +243,7 @@ def test_two_ranks_rerank_as_one_does(tmp_path):
 
 def test_a_classifier_is_never_taken_for_an_embedder(tmp_path):
     path = pairs(tmp_path, "test", 4)[0]
-    with pytest.raises(UserError, match=r"is a cross-encoder.*--epochs 0"):
+    with pytest.raises(UserError, match=r"is a cross-encoder.*--task rerank"):
         pretrain.finetune(cross_encoder(tmp_path / "one"), train=pairs(tmp_path, "train", 4)[0], test=path)
     with pytest.raises(UserError, match="is a classifier with 2 labels"):
         pretrain.finetune(cross_encoder(tmp_path / "two", labels=2), test=path, epochs=0)
