@@ -189,10 +189,7 @@ def test_what_does_not_fit_is_refused(flags, embedder, tmp_path):
         job_of("--init-from", embedder, "--data", tmp_path / "one.txt", *QUICK)
 
 
-def test_a_model_that_training_has_ruined_is_not_written(embedder, collection, tmp_path):
-    flags = {"data": collection, "held_out_share": 0.3}
-    good = pretrain.train(init_from=embedder, **flags, epochs=12, output_dir=tmp_path / "good")
+def test_a_model_that_training_has_ruined_is_not_written(flags, tmp_path):
     with pytest.raises(UserError, match="has diverged: its held-out loss"):
-        pretrain.train(
-            init_from=good.model, **flags, max_steps=8, learning_rate=9, precision="fp32", output_dir=tmp_path / "bad"
-        )
+        cli(*flags, "--learning-rate", 9, "--output-dir", tmp_path)
+    assert not (tmp_path / "model").exists()

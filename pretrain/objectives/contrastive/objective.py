@@ -55,7 +55,8 @@ class Contrastive(Objective):
             raise UserError("--objective contrastive needs text or a prepared folder, and not HDF5 shards")
         name, files = str(setup.start.init_from), model.config.sentence_files
         self._pooling = Pooling(**group.on_root(lambda: asdict(read_pooling(files, name, trains=False))))
-        self._texts = Texts(data.tokenizer, self._pooling, data.token_counts, model.config.max_length)
+        longest = max(self._pooling.max_length or model.config.max_length, setup.sampling.max_seq_length)
+        self._texts = Texts(data.tokenizer, self._pooling, data.token_counts, min(longest, model.config.max_length))
         original = build_model(model.config.with_dropout(0.0)).to(self.device)
         original.load_state_dict(model.state_dict())
         for head in sorted(set(model.heads.values()) - {"pooler"}):

@@ -54,14 +54,19 @@ class Health(Observer):
         if loss is None or unigram is None:  # not evaluated, or the held-out text has nothing to predict
             return None
         if not predicts_words(row):
-            before = eval_loss(self.monitor.facts.eval_before) or unigram
-            is_lost = not math.isfinite(loss) or (loss > 0.9 * unigram and loss > before + 1)
-            return f"its held-out loss is {loss:.3g}, where a blind guess scores {unigram:.3g}" if is_lost else None
+            return self._why_no_embedder(loss, unigram, training_loss(row) or 0)
         if not all(map(math.isfinite, [loss, *(each for each, blind in further_losses(row).values() if blind)])):
             return "its held-out loss is not finite"
         guess = math.log(self._job.model.config.vocab_size)
         level = max(guess, unigram, eval_loss(self.monitor.facts.eval_before) or 0) + 1
         if loss > level * (3 if (training_loss(row) or 0) <= level else 1):
+            return f"its held-out loss is {loss:.3g}, where a blind guess scores {guess:.3g}"
+        return None
+
+    def _why_no_embedder(self, loss: float, guess: float, distance: float) -> str | None:
+        """Two unrelated vectors of unit length have a squared distance of 2."""
+        lead = guess - (eval_loss(self.monitor.facts.eval_before) or guess)
+        if not math.isfinite(loss) or distance > 2 or (lead > 1 and guess - loss < lead / 4):
             return f"its held-out loss is {loss:.3g}, where a blind guess scores {guess:.3g}"
         return None
 

@@ -189,7 +189,7 @@ def _aliases(module: nn.Module) -> Iterator[tuple[str, str]]:
 
 def _drop_aliases(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     for alias, _first in _aliases(module):
-        del state[prefix + alias]
+        state.pop(prefix + alias, None)  # an attached encoder has dropped its own
 
 
 def _add_aliases(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
