@@ -141,6 +141,7 @@ def pooling_files(pooling: Pooling, width: int, max_length: int, kept: stock.Fil
     files = stock.with_entries(files, stock.ENCODER, {name: length for name, length in lengths.items() if length})
     files = stock.with_entries(files, "1_Pooling/config.json", {"word_embedding_dimension": width} | modes)
     prompts = stock.entries_in(files, stock.MODEL).get("prompts") or {}
+    prompts |= {name: "" for name in ("passage", "corpus") if name in prompts and not pooling.passage_prompt}
     prompts |= {"query": pooling.query_prompt, "document": pooling.passage_prompt}
     model = {"model_type": "SentenceTransformer", "prompts": prompts, "similarity_fn_name": pooling.similarity}
     return stock.with_entries(files, stock.MODEL, model)

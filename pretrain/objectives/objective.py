@@ -15,6 +15,7 @@ from pretrain.config.settings import ObjectiveSettings
 from pretrain.data import Batch, EvalSet, TrainingData
 from pretrain.data.sampling.masking import Drawn, mask
 from pretrain.data.sampling.padding import padded_for_graphs
+from pretrain.data.sampling.samples import Samples
 from pretrain.errors import UserError
 from pretrain.model import Encoder, Inputs, Ops
 from pretrain.model.encoder import WORD_HEAD
@@ -53,6 +54,7 @@ class Setup:
     group: Group
     origin: str | None  # where the model's weights have just come from, with --init-from
     is_resumed: bool  # so that a checkpoint will set every weight
+    sources: Sequence[Samples] = ()  # of all phases
     samples: int = 0  # that the whole run trains on
     judge: Judge | None = None  # a --teacher that is a cross-encoder
 

@@ -1,6 +1,7 @@
 """The objective that a plan asks for, with its teacher and the modules that it trains beside the model."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 from pretrain.model import Encoder, Ops
@@ -35,18 +36,9 @@ def build_objective(
     origin = inputs.origin.saved.location if inputs.origin else None
     samples = sum(phase.ramp.samples(phase.steps) for phase in plan.phases)
     judge = partial(inputs.teacher.logits, inputs.device) if isinstance(inputs.teacher, SavedCrossEncoder) else None
-    setup = Setup(
-        plan.objective,
-        plan.model,
-        plan.first.data,
-        plan.compute.compile,
-        data,
-        group,
-        origin,
-        is_resumed,
-        samples,
-        judge,
-    )
+    setup = Setup(plan.objective, plan.model, plan.first.data, plan.compute.compile, data, group, origin, is_resumed)
+    sources = {each.fingerprint: each for blend in inputs.blends[::-1] for each in blend.sources}
+    setup = replace(setup, sources=list(sources.values()), samples=samples, judge=judge)
     if (new := objective.prepare(setup)) and origin:
         fit_new_modules(objective, new, plan, data, group)
     return objective

@@ -108,11 +108,15 @@ def _best(
     best = on_all_ranks_or_none(own_best, group)
     if any(group.gather(best is None)) or best is None:
         raise DivergedError("the model's answers are not finite: lower --learning-rate")
-    # A transport sums floats, and fp32 holds each 16 bits of a key exactly.
-    every = torch.zeros((group.size, queries, 4 * depth), device=device)
+    return torch.cat([_merged(part, group) for part in best.split(_QUERIES_AT_ONCE)])
+
+
+def _merged(best: Tensor, group: Group) -> Tensor:
+    """Collective. A transport sums floats, and fp32 holds each 16 bits of a key exactly."""
+    every = torch.zeros((group.size, len(best), 4 * best.shape[1]), device=best.device)
     every[group.rank] = best.view(torch.int16)
-    group.transport(device).all_reduce(every.view(-1))()
-    keys = every.short().view(torch.int64).transpose(0, 1).flatten(1).topk(depth).values
+    group.transport(best.device).all_reduce(every.view(-1))()
+    keys = every.short().view(torch.int64).transpose(0, 1).flatten(1).topk(best.shape[1]).values
     return torch.stack([(~keys & 0xFFFFFFFF).float(), _in_order((keys >> 32).int()).view(torch.float32)], 1)
 
 

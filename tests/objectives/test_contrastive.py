@@ -189,7 +189,12 @@ def test_what_does_not_fit_is_refused(flags, embedder, tmp_path):
         job_of("--init-from", embedder, "--data", tmp_path / "one.txt", *QUICK)
 
 
+def test_one_held_out_passage_gives_no_score_but_a_model(flags, tmp_path):
+    assert cli(*flags, "--eval-samples", 1, "--output-dir", tmp_path) == 0 and cli("report", tmp_path) == 0
+    assert metrics(tmp_path)[-1]["eval_contrastive_loss"] is None and weights(tmp_path)
+
+
 def test_a_model_that_training_has_ruined_is_not_written(flags, tmp_path):
-    with pytest.raises(UserError, match="has diverged: its held-out loss"):
+    with pytest.raises(UserError, match="has diverged: its vectors are"):
         cli(*flags, "--learning-rate", 9, "--output-dir", tmp_path)
     assert not (tmp_path / "model").exists()

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import pytrec_eval
 import torch
@@ -13,6 +14,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import pretrain
 from pretrain.commands.finetune import FinetuneSettings
+from pretrain.data.read.find_files import find_files
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.tasks import ranking
@@ -100,6 +102,14 @@ def test_qrels_as_users_save_them(collection):
     clean, text = read(), collection.read_text()
     collection.write_bytes(("\ufeff\n" + text.replace(" Q0 ", "\t4.5  ").replace("\n", " \r\n\r\n")).encode())
     assert read() == clean
+    assert [file.path for file in find_files(str(collection.parent), without="held-out")] == [
+        str(collection.with_name("collection.tsv"))
+    ]
+    rows = [
+        dict(zip(("query-id", "q0", "corpus-id", "score"), line.split(), strict=True)) for line in text.splitlines()
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), table := collection.with_name("qrels.parquet"))
+    assert read_queries(FinetuneSettings(model="any", test=table, epochs=0))[0]["test"] == clean
     collection.write_text(text + "q1 Q0 3 1 0.5 my-run\n")
     with pytest.raises(UserError, match=r"line 61: .* is not a query, 0, a passage and a grade"):
         read()
@@ -117,6 +127,11 @@ def test_a_query_that_is_a_passage_does_not_find_itself(make, tmp_path):
     pretrain.finetune(make(tmp_path / "m"), test=qrels, epochs=0, predictions=tmp_path / "answers.jsonl")
     first, second = (row["ranking"] for row in rows_of(tmp_path / "answers.jsonl"))
     assert sorted(first) == [1, 2, 3, 4, 5] and 1 in second
+    if make is cross_encoder:
+        (dev := tmp_path / "qrels.dev.txt").write_text("1 0 3 1\n")
+        flags = {"retriever": sentence_model(tmp_path / "retriever"), "predictions": tmp_path / "retrieved.jsonl"}
+        pretrain.finetune(tmp_path / "m", dev=dev, test=qrels, epochs=0, **flags)
+        assert 0 not in rows_of(flags["predictions"])[0]["ranking"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

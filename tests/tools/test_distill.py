@@ -52,7 +52,7 @@ def test_the_first_and_the_last_layer_are_kept():
         [0, 2, 5],
         [0, 5],
         [0, 3, 7, 11],
-        [0],
+        [1],
     ]
 
 

@@ -54,9 +54,10 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
 
 
 def beir_corpus(folder: Path) -> Path | None:
-    """The passages of a BEIR folder. Its other files hold the queries and judgements that a model is tested on."""
-    files = (folder / name for name in ("corpus.jsonl", "corpus.jsonl.gz"))
-    return next(filter(Path.is_file, files), None) if (folder / "qrels").is_dir() else None
+    """The passages of a collection. Its other files hold the queries and judgements that a model is tested on."""
+    files = (folder / name for name in ("corpus.jsonl", "corpus.jsonl.gz", "corpus.tsv", "collection.tsv"))
+    corpus = next(filter(Path.is_file, files), None)
+    return corpus if corpus and (any(folder.glob("*qrel*")) or any(folder.glob("queries.*"))) else None
 
 
 def has_titles(row: Row) -> bool:

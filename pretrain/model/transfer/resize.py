@@ -16,8 +16,8 @@ _NOISE = 0.5
 
 
 def spread_layers(old: int, new: int) -> list[int]:
-    """The first, the last, and others evenly between. A head can read only what the last layer gives."""
-    return [place * (old - 1) // max(1, new - 1) for place in range(new)]
+    """The last, whose output the head knows, and others evenly from the first on."""
+    return [*(place * (old - 1) // (new - 1) for place in range(new - 1)), old - 1]
 
 
 def name_before(name: str, depths: Sequence[int]) -> str:

@@ -32,6 +32,7 @@ from pretrain.ticker import Ticker
 log = logging.getLogger(__name__)
 
 _FEWEST_FITTED, _MOST_FITTED = 256, 1 << 15  # passages that the lexicon is fitted on
+_MOST_EVALUATED = 4096  # passages, each of which is compared with all
 # A passage's tokens for each query, and the share of those that are sentences. Crops teach a word in fewer tokens.
 _IN_FITTING, _IN_TRAINING, _IN_EVALUATION = (28, 0.5), (15, 0.15), (1 << 20, 1.0)
 _TOKENS = {"cpu": 2048, "cuda": 16_384}  # in a micro-batch without gradients
@@ -50,9 +51,9 @@ class Contrastive(Objective):
 
     def prepare(self, setup: Setup) -> list[Tensor]:
         model, data, group = self.model, setup.data, setup.group
-        sources = [*data.sources, *(source for each in data.eval_sets.values() for source in each.sources)]
+        sources = [*setup.sources, *(source for each in data.eval_sets.values() for source in each.sources)]
         if any(isinstance(source, ShardSamples) for source in sources):
-            raise UserError("--objective contrastive needs text or a prepared folder, and not HDF5 shards")
+            raise UserError("--objective contrastive needs text, and HDF5 shards are masked: pass --objective mlm")
         name, files = str(setup.start.init_from), model.config.sentence_files
         self._pooling = Pooling(**group.on_root(lambda: asdict(read_pooling(files, name, trains=False))))
         longest = max(self._pooling.max_length or model.config.max_length, setup.sampling.max_seq_length)
@@ -86,9 +87,7 @@ class Contrastive(Objective):
     def _fit(self, setup: Setup) -> None:
         """Collective. All ranks embed, and rank 0 fits. A short run does not pay for the whole collection."""
         texts, group = self._texts, setup.group
-        passages = Passages.spread_over(
-            setup.data.sources, int(np.clip(4 * setup.samples, _FEWEST_FITTED, _MOST_FITTED))
-        )
+        passages = Passages.spread_over(setup.sources, int(np.clip(4 * setup.samples, _FEWEST_FITTED, _MOST_FITTED)))
         if len(passages) < 2:
             raise UserError("--objective contrastive tells passages apart, and --data has only one: give more text")
         drawn = texts.queries(passages, *_IN_FITTING)
@@ -134,7 +133,7 @@ class Contrastive(Objective):
         self, eval_set: EvalSet, group: Group, limit: int, stop: Callable[[], bool], **_: Any
     ) -> Scores | None:
         """A sentence is taken out of each held-out passage, and must find the rest of it among all the others."""
-        passages, texts = Passages.spread_over(eval_set.sources, limit), self._texts
+        passages, texts = Passages.spread_over(eval_set.sources, min(limit, _MOST_EVALUATED)), self._texts
         scores = dict.fromkeys(["eval_contrastive_loss", "eval_contrastive_baseline", "eval_search_accuracy"], math.nan)
         if len(passages) < 2:
             return scores

@@ -5,6 +5,7 @@ from pretrain.config.phases import Values, phases_of
 from pretrain.errors import UserError
 from pretrain.model import ModelConfig
 from pretrain.model.io.huggingface import count_labels
+from pretrain.model.pooling import read_pooling
 from pretrain.parallel import Group
 from pretrain.plan.choices.open_settings import OpenSettings
 from pretrain.plan.model_config import Origin
@@ -31,6 +32,10 @@ def _is_for_search(settings: OpenSettings, config: ModelConfig) -> bool:
     if not (config.sentence_files and settings.are_open(*OF_MASKS)) or any(values[name] for name in _WITH_WORDS):
         return False
     if values["engine"] != "torch" or any("objective" in each or each.keys() & OF_MASKS for each in values["phases"]):
+        return False
+    try:
+        read_pooling(config.sentence_files, values["init_from"], trains=False)
+    except UserError:  # masked words need no pooling
         return False
     try:
         return not values["teacher"] or count_labels(find_source(values["teacher"]).location) == 1

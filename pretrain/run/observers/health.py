@@ -64,9 +64,11 @@ class Health(Observer):
         return None
 
     def _why_no_embedder(self, loss: float, guess: float, distance: float) -> str | None:
-        """Two unrelated vectors of unit length have a squared distance of 2."""
+        """Two unrelated vectors of unit length have a squared distance of 2. One held-out passage gives no `guess`."""
         lead = guess - (eval_loss(self.monitor.facts.eval_before) or guess)
-        if not math.isfinite(loss) or distance > 2 or (lead > 1 and guess - loss < lead / 4):
+        if distance > 2:
+            return f"its vectors are at a squared distance of {distance:.3g} from their targets"
+        if math.isfinite(guess) and (not math.isfinite(loss) or (lead > 1 and guess - loss < lead / 4)):
             return f"its held-out loss is {loss:.3g}, where a blind guess scores {guess:.3g}"
         return None
 

@@ -1,6 +1,7 @@
 """A cross-encoder that learns to put a query's relevant passages first among a retriever's."""
 
 import logging
+from collections import ChainMap
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,6 +19,7 @@ from pretrain.store.locate import agree_on_source
 from pretrain.tasks.answering import Answering
 from pretrain.tasks.kinds.candidates import Candidates
 from pretrain.tasks.kinds.search import Search
+from pretrain.tasks.onnx_network import OnnxNetwork
 from pretrain.tasks.ranking import best_by_vectors
 from pretrain.tasks.read.examples import Examples
 from pretrain.tasks.results import rounded
@@ -115,6 +117,7 @@ class Rerank(Search):
         if model.task != "search":
             raise UserError(f"--retriever {settings.retriever} has a head for {model.task}: give an embedder")
         setup, device = model.setup, take_device(settings.device, group, share=settings.share_gpus)
+        device = torch.device("cpu") if isinstance(model.network, OnnxNetwork) else device
         setup.pooling = setup.pooling.with_prompts(settings.query_prompt, settings.passage_prompt)
         answering = Answering(model, device, None, settings.micro_batch_size, group, together=True)
         for name, examples in self.splits.items():
@@ -122,6 +125,7 @@ class Rerank(Search):
                 continue
             sharing = {other: each for other, each in self.splits.items() if each.passages == examples.passages}
             joined = replace(examples, inputs=[query for each in sharing.values() for query in each.inputs])
+            joined = replace(joined, themselves=dict(ChainMap(*(each.themselves for each in sharing.values()))))
             queries, pool = self._encode(joined, setup)
             search = partial(best_by_vectors, pooling=setup.pooling, queries=queries, pool=pool, depth=self._depth + 1)
             best = self._without_themselves(joined, answering.attempt(search).cpu())

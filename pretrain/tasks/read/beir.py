@@ -41,7 +41,9 @@ def _is_trec(path: Path, settings: TaskSettings) -> bool:
     """Any four columns could look so, so the file must also be named as qrels, or lie in a collection."""
     if not (path.is_file() and ("qrel" in path.name.lower() or _collection_of(path))):
         return False
-    return any(_TREC.fullmatch(line) for _, line in islice(_lines(path, settings), 1))
+    with suppress(UserError):  # it may be a table that is not text
+        return any(_TREC.fullmatch(line) for _, line in islice(_lines(path, settings), 1))
+    return False
 
 
 def _lines(path: Path, settings: TaskSettings) -> Iterator[tuple[int, str]]:
