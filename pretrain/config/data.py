@@ -107,7 +107,7 @@ class DataSettings(CorpusSettings):
     short_sequence_share: Fixed[float] = Field(default=0.0, ge=0, le=1)
     """The share of samples cut to a random shorter length, anew each epoch. BERT used 0.1."""
     max_seq_length: Fixed[int] = Field(default=128, ge=8, le=65_536)
-    """The most tokens in a sequence, special tokens included. Default: 128; contrastive takes the model's, up to 512."""
+    """The most tokens in a sequence, special tokens included. Default: 128; for contrastive the model's, up to 512."""
     eval_data: OfData[tuple[str, ...]] = ()
     """Text to evaluate on, one named set for each argument. Default: hold out part of the data."""
     held_out_share: OfData[float] = Field(default=0.05, gt=0, le=0.5)

@@ -1,5 +1,7 @@
 """The queries that are drawn from passages."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -25,7 +27,7 @@ def test_a_query_lies_in_its_passage_and_does_not_depend_on_the_others(seed, tok
     owners, starts, lengths = draw_queries(tokenizer, ids, offsets, keys, rarity, 15, 0.5)
     assert set(owners) == set(range(12)) and lengths.min() >= 1 and lengths.max() <= 64
     assert (starts >= offsets[owners]).all() and (starts + lengths <= offsets[owners + 1]).all()
-    for number, (first, end) in enumerate(zip(offsets, offsets[1:], strict=False)):
+    for number, (first, end) in enumerate(pairwise(offsets)):
         alone = draw_queries(tokenizer, ids[first:end], np.array([0, end - first]), keys[[number]], rarity, 15, 0.5)
         assert (alone.starts + first).tolist() == starts[owners == number].tolist()
         assert alone.lengths.tolist() == lengths[owners == number].tolist()

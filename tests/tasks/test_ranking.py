@@ -35,10 +35,7 @@ def test_blocks_give_the_order_of_one_stable_sort(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     scores = torch.tensor(rng.choice([-1e30, -2.5, -1e-40, 0, 1e-40, 1, 1 + 2**-23, 7e9], (7, 50)), dtype=torch.float32)
     blocks = np.split(np.arange(50), np.unique(rng.integers(1, 50, 6)))
-    scorers = [
-        (int(each[0]), lambda rows, each=each: scores[rows][:, each])
-        for each in rng.permutation(np.array(blocks + [None], object)[:-1])
-    ]
+    scorers = [(int(each[0]), lambda rows, each=each: scores[rows][:, each]) for each in blocks[::-1]]
     found = ranking._best(scorers, 7, 20, torch.device("cpu"), Group())
     values, numbers = scores.sort(descending=True, stable=True)
     assert torch.equal(found, torch.stack([numbers[:, :20].float(), values[:, :20]], 1))

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -120,10 +121,7 @@ def test_a_reranker_learns_on_pairs_that_are_made_of_plain_text(flags, tmp_path)
     teacher = publish(tmp_path / "teacher", kind=CLASSIFIER, num_labels=1, hidden_dropout_prob=0, **DEEP)
     edit(teacher / "tokenizer_config.json", {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]})
     edit(teacher / "config.json", {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"})
-    result, asked = (
-        pretrain.distill(teacher, **flags, epochs=3, learning_rate=2e-3),
-        list(zip(TEXTS[:99], TEXTS[1:], strict=False)),
-    )
+    result, asked = pretrain.distill(teacher, **flags, epochs=3, learning_rate=2e-3), list(pairwise(TEXTS[:99]))
     theirs, ours = (CrossEncoder(str(each), device="cpu").predict(asked) for each in (teacher, result.output_dir))
     assert result.task == "rerank" and np.corrcoef(theirs, ours)[0, 1] > 0.7 and abs(theirs.mean() - ours.mean()) < 0.1
 
