@@ -124,7 +124,7 @@ def fit_lexicon(
         drawn, key = permute(place, count, draw(seed, epoch)), int(draw(seed + 1, step)[0])
         chosen = np.union1d(drawn, neighbours[drawn, below(draw(key + 1, drawn), neighbours.shape[1])])
         adam.param_groups[0]["lr"] = _RATE / sharpness**0.5 * (1 - step / steps)
-        loss(chosen, key).backward()  # type: ignore[no-untyped-call]
+        loss(chosen, key).backward()
         adam.step()
         adam.zero_grad()
         ticker.tick()
