@@ -13,7 +13,7 @@ from pretrain.model.classifier import Classifier
 from pretrain.model.config_files import read_stock_values
 from pretrain.model.families.table import new_classifier, parse_config
 from pretrain.model.io import pretrained
-from pretrain.model.io.huggingface import CLASSIFYING, load_classifier, save_stock, save_tokenizer, saved_for
+from pretrain.model.io.huggingface import CLASSIFYING, load_classifier, save_stock, saved_for
 from pretrain.model.io.sentence_transformers import read_sentence_files, write_sentence_files
 from pretrain.model.networks import ANSWERING, TAGGING, Embedder, Tagger
 from pretrain.model.pooling import Pooling, read_pooling
@@ -34,9 +34,8 @@ class Trained:
     network: nn.Module  # of a model that is not ONNX, only rank 0 holds the weights
 
     def write(self, folder: Path) -> None:
-        """With its tokenizer, for the stock libraries."""
+        """All but its tokenizer, for the stock libraries."""
         network, setup = self.network, self.setup
-        save_tokenizer(setup.tokenizer, setup.config, folder, setup.max_length)
         if isinstance(network, Embedder):
             network.write(folder)
             write_sentence_files(folder, network.config.sentence_files)

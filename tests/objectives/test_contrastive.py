@@ -189,6 +189,13 @@ def test_what_does_not_fit_is_refused(flags, embedder, tmp_path):
         job_of("--init-from", embedder, "--data", tmp_path / "one.txt", *QUICK)
 
 
+def test_it_can_be_rehearsed_and_fitted_into_a_budget(flags, tmp_path, capsys):
+    assert cli("check", *flags, "--output-dir", tmp_path / "checked") == 0 and "contrastive" in capsys.readouterr().out
+    assert cli(*flags[:4], "--budget-minutes", 0.15, "--output-dir", tmp_path / "run") == 0 and weights(
+        tmp_path / "run"
+    )
+
+
 def test_one_held_out_passage_gives_no_score_but_a_model(flags, tmp_path):
     assert cli(*flags, "--eval-samples", 1, "--output-dir", tmp_path) == 0 and cli("report", tmp_path) == 0
     assert metrics(tmp_path)[-1]["eval_contrastive_loss"] is None and weights(tmp_path)

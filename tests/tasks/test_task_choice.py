@@ -34,7 +34,7 @@ def test_a_guessed_task_is_stated_with_the_other_reading(settings, caplog, text,
 
 def test_ids_are_no_texts_to_classify(settings):
     given = settings("query-id,corpus-id,score\n1,7,1\n2,8,0\n", task="classes", text_column=["query-id", "corpus-id"])
-    with pytest.raises(UserError, match="only --task search reads"):
+    with pytest.raises(UserError, match="only --task search and rerank read"):
         open_task(given, Group())
 
 

@@ -192,11 +192,12 @@ def test_a_check_that_could_not_fail_is_refused(kind, test, flags, message, tmp_
         cli("export", publish(tmp_path / "model", kind=kind, **TAGS), *flags, "--output-dir", tmp_path / "new")
 
 
-@pytest.mark.parametrize("kind", ["mlm", "rtd", "embedder"])
+@pytest.mark.parametrize("kind", ["mlm", "rtd", "embedder", "contrastive"])
 def test_a_runs_model_has_its_card(kind, small, tmp_path, monkeypatch):
     flags = [*small, "--objective", kind]
-    if kind == "embedder":
+    if embeds := kind in ("embedder", "contrastive"):
         flags = [
+            *["--objective=mlm"] * (kind == "embedder"),
             "--init-from",
             sentence_model(tmp_path / "source"),
             "--no-new-tokenizer",
@@ -206,11 +207,11 @@ def test_a_runs_model_has_its_card(kind, small, tmp_path, monkeypatch):
         ]
     cli(*flags, "--data", saved(tmp_path, ODD_NAME, TEXT), "--max-steps=2", "--output-dir", run := tmp_path / "run")
     card, last = (run / "model/README.md").read_text(), json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-    loss = f"eval_{'rtd' if kind == 'rtd' else 'mlm'}_loss"
+    loss = f"eval_{'mlm' if kind == 'embedder' else kind}_loss"
     assert "2 of 2 planned steps" in card and f"{last[loss]:.4f}" in card and str(tmp_path) not in card
-    assert ("derives from `source`" in card) == ("SentenceTransformer" in card) == (kind == "embedder")
+    assert ("derives from `source`" in card) == ("SentenceTransformer" in card) == embeds
     run_the_cards_example(run / "model", monkeypatch)
-    if kind == "embedder":
+    if embeds:
         export = pretrain.export(run, test=pairs(tmp_path, "test", 9)[0], output_dir=tmp_path / "export/model")
         assert export.before["scores"] == export.after["scores"] and weights(tmp_path / "export") == weights(run)
 

@@ -8,6 +8,7 @@ from typing import Any
 from pretrain.commands.export import verification
 from pretrain.commands.export.onnx_graph import Network
 from pretrain.model.io import output_folder
+from pretrain.model.io.huggingface import save_tokenizer
 from pretrain.store.lineage import Lineage
 from pretrain.tasks.model_card import Card, code, count_parameters
 from pretrain.tasks.record import Record, write_record
@@ -23,6 +24,7 @@ def save_student(
     network, config, place = student.network.cpu(), student.setup.config, Path(result["output_dir"])
     assert isinstance(network, Network)
     with output_folder.new_folder(place) as folder:
+        save_tokenizer(student.setup.tokenizer, config, folder, student.setup.max_length)
         student.write(folder)
         log.info("%s", verification.check_stock(network, config, folder))
         write_record(folder, record)

@@ -139,11 +139,11 @@ def _open(location: str, settings: ExportSettings) -> _Opened:
 def _write(model: _Opened, folder: Path, settings: ExportSettings) -> list[str]:
     """Returns what its checks have found."""
     network, config = model.network, model.config
+    save_tokenizer(model.tokenizer, config, folder, model.trained.setup.max_length if model.trained else None)
     if model.headed:
         model.headed.write(folder)
     else:
         assert isinstance(network, Encoder)
-        save_tokenizer(model.tokenizer, config, folder, model.trained.setup.max_length if model.trained else None)
         save_stock(network, folder)
     verification.check_tokenizer(model.tokenizer, folder)
     if settings.format == "hf":
