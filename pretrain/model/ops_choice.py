@@ -50,6 +50,11 @@ def choose_ops(
     return Ops(dtype, flash=flash)
 
 
+def int16_is_faster(ops: Ops, group: Group) -> bool:
+    """Collective. Whether it is on all ranks."""
+    return all(group.gather(isinstance(ops, CpuOps) and bool(ops.kernels.call("int16_is_faster"))))
+
+
 def tried_gpu_ops(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Ops | str:
     """The fused operations, or the reason why they cannot be used."""
     try:

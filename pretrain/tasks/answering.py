@@ -11,6 +11,7 @@ from pretrain.errors import DivergedError, UserError
 from pretrain.model import Ops, choose_ops
 from pretrain.model.ops.cpu import CpuOps
 from pretrain.model.ops.int16 import Int16Ops
+from pretrain.model.ops_choice import int16_is_faster
 from pretrain.parallel import Group
 from pretrain.tasks.onnx_network import OnnxNetwork
 from pretrain.tasks.runner import Runner
@@ -50,7 +51,7 @@ class Answering:
         run.ops = choose_ops(model.setup.config, device, torch.float32, group)
         kernels = run.ops.kernels if isinstance(run.ops, CpuOps) else None
         if precision is None:
-            has_int16 = all(group.gather(bool(kernels and kernels.call("int16_is_faster"))))
+            has_int16 = int16_is_faster(run.ops, group)
             precision = "fp16" if device.type == "cuda" else "int16" if has_int16 else "fp32"
         if precision == "int16":
             if not kernels:

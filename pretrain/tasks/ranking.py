@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pretrain.data.arrays import offsets_of, ranges
+from pretrain.data.sampling.queries import token_counts
 from pretrain.errors import DivergedError, UserError
 from pretrain.model.pooling import Pooling
 from pretrain.parallel import Group
@@ -86,10 +87,7 @@ def best_by_bm25(queries: EncodedTexts, pool: Pool, depth: int, words: int, grou
 def _counts(texts: EncodedTexts, words: int) -> scipy.sparse.csr_array:
     """[texts, words], without the two special tokens of each."""
     lengths = np.diff(texts.offsets) - 2
-    ids = texts.ids[ranges(texts.offsets[:-1] + 1, lengths)]
-    counts = scipy.sparse.csr_array((np.ones(len(ids)), ids, offsets_of(lengths)), (len(texts), words))
-    counts.sum_duplicates()
-    return counts
+    return token_counts(texts.ids[ranges(texts.offsets[:-1] + 1, lengths)], offsets_of(lengths), words).astype(float)
 
 
 def _best(

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from pretrain.data.arrays import Ints, Keys, below, chance, draw, ranges
 from pretrain.data.tokenize.tokenizer import SENTENCE, WORD, Tokenizer
@@ -22,6 +23,13 @@ class Queries(NamedTuple):
 def rarity_of(counts: Ints) -> Ints:
     """[vocab]: how readily each token becomes the centre of a query. Whole numbers make sums exact in any batch."""
     return 1 + (2**20 / np.sqrt(1 + counts)).astype(np.int64)
+
+
+def token_counts(ids: Ints, offsets: Ints, words: int) -> scipy.sparse.csr_array:
+    """[texts, words]"""
+    counts = scipy.sparse.csr_array((np.ones(len(ids), np.float32), ids, offsets), (len(offsets) - 1, words), copy=True)
+    counts.sum_duplicates()
+    return counts
 
 
 def draw_queries(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pretrain.data import Batch
 from pretrain.data.arrays import Ints, below, draw, permute
+from pretrain.data.sampling.queries import token_counts
 from pretrain.model.inputs import send
 from pretrain.ticker import Ticker
 
@@ -86,7 +87,10 @@ def fit_lexicon(
     which is why the labels are soft. They also keep the result close to the original.
     """
     count, device = len(passages.vectors), lexicon.table.device
-    holders = np.bincount(_counts(passages.texts, len(lexicon.idf)).indices, minlength=len(lexicon.idf))
+    words = len(lexicon.idf)
+    holders = np.bincount(
+        token_counts(passages.texts.input_ids, passages.texts.offsets, words).indices, minlength=words
+    )
     idf, used = np.log((count + 1) / (holders + 0.5)).astype(np.float32), np.flatnonzero(holders)
     of_passages, of_queries = (_tf_idf(each.texts, idf)[:, used] for each in (passages, queries))
     some = queries.vectors[:: -(-len(queries.vectors) // _BATCH)]
@@ -97,8 +101,8 @@ def fit_lexicon(
         def vectors(rows: Ints) -> Tensor:
             own = weights[rows]
             ids, starts, shares = (send(each, device) for each in (own.indices, own.indptr[:-1], own.data))
-            words = F.embedding_bag(ids, table, starts, mode="sum", per_sample_weights=shares)
-            return F.normalize(texts.vectors[send(rows, device)] + words)
+            added = F.embedding_bag(ids, table, starts, mode="sum", per_sample_weights=shares)
+            return F.normalize(texts.vectors[send(rows, device)] + added)
 
         return vectors
 
@@ -132,16 +136,9 @@ def fit_lexicon(
     lexicon.table[send(used, device)] = table.detach()
 
 
-def _counts(texts: Batch, words: int) -> scipy.sparse.csr_array:
-    ones = np.ones(texts.tokens, np.float32)
-    counts = scipy.sparse.csr_array((ones, texts.input_ids, texts.offsets), (len(texts.offsets) - 1, words), copy=True)
-    counts.sum_duplicates()
-    return counts
-
-
 def _tf_idf(texts: Batch, idf: np.typing.NDArray[np.float32]) -> scipy.sparse.csr_array:
     """[texts, words]: the weights of `Lexicon.forward`."""
-    weights = _counts(texts, len(idf))
+    weights = token_counts(texts.input_ids, texts.offsets, len(idf))
     weights.data *= idf[weights.indices] / (weights.data + _K1)
     weights.data /= np.sqrt(weights.power(2).sum(1)).clip(1e-6).repeat(np.diff(weights.indptr))
     return weights

@@ -22,6 +22,7 @@ from pretrain.model.networks import Embedder
 from pretrain.model.ops.cpu import CpuOps
 from pretrain.model.ops.int16 import Int16Ops
 from pretrain.model.ops.reference import Loss
+from pretrain.model.ops_choice import int16_is_faster
 from pretrain.model.pooling import Pooling, read_pooling
 from pretrain.objectives.contrastive.lexicon import Embedded, Judged, Lexicon, fit_lexicon, nearest_others
 from pretrain.objectives.contrastive.texts import Passages, Texts
@@ -81,8 +82,7 @@ class Contrastive(Objective):
         if not isinstance(self.ops, CpuOps):
             return self.ops
         ops = choose_ops(self.model.config, self.device, torch.float32, setup.group)
-        has_int16 = all(setup.group.gather(isinstance(ops, CpuOps) and bool(ops.kernels.call("int16_is_faster"))))
-        return Int16Ops(ops.kernels) if has_int16 and isinstance(ops, CpuOps) else ops
+        return Int16Ops(ops.kernels) if int16_is_faster(ops, setup.group) and isinstance(ops, CpuOps) else ops
 
     def _fit(self, setup: Setup) -> None:
         """Collective. All ranks embed, and rank 0 fits. A short run does not pay for the whole collection."""
