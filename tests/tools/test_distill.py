@@ -14,8 +14,13 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 import pretrain
 from pretrain.commands.distill import texts as reading
 from pretrain.commands.distill.student import imitation
+from pretrain.commands.distill.variants import with_variants
+from pretrain.config.saved_model import SavedModelSettings
 from pretrain.errors import UserError
 from pretrain.model.transfer.resize import spread_layers
+from pretrain.parallel import Group
+from pretrain.tasks.encoding import encode_texts
+from pretrain.tasks.trained import open_trained
 from tests.helpers import DEVICES, launch
 from tests.published import publish
 from tests.tasks.models import EVERY_FAMILY, published
@@ -144,6 +149,19 @@ def test_two_ranks_train_as_one_does(flags, tmp_path):
     together = json.loads(launch("-m", "pretrain", "distill", teacher, *words, ranks=2, stderr=subprocess.DEVNULL))
     assert together["agreement"] == pytest.approx(alone.agreement, abs=1e-4)
     assert together["student"]["scores"] == alone.student["scores"]
+
+
+def test_variants_are_new_texts_that_fit_the_model(tmp_path):
+    setup = open_trained(str(publish(tmp_path, kind=CLASSIFIER)), SavedModelSettings(), Group(), 16).setup
+    plain, tokenizer = encode_texts(setup.tokenizer, setup.config, [TEXTS], 16), setup.tokenizer
+    varied = with_variants(plain, setup, 2 * len(plain.ids), 0)
+    rows = [tuple(ids) for ids in np.split(varied.ids, varied.offsets[1:-1])]
+    assert 2.5 < len(varied.ids) / len(plain.ids) < 3.1 and (varied.ids[: len(plain.ids)] == plain.ids).all()
+    assert all(len(ids) <= 16 and (ids[0], ids[-1]) == (tokenizer.cls_id, tokenizer.sep_id) for ids in rows)
+    assert tokenizer.ordinary[varied.ids].sum() == len(varied.ids) - 2 * len(varied)
+    assert (
+        len(set(rows[600:]) - set(rows[:600])) > 0.7 * len(rows[600:]) and with_variants(plain, setup, -9, 0) is plain
+    )
 
 
 def test_of_too_much_text_it_keeps_a_sample_that_does_not_depend_on_the_order(monkeypatch):

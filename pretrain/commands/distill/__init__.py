@@ -29,7 +29,7 @@ class DistillSettings(ColumnSettings, ReadingSettings, OneModelSettings):
     """Labelled examples that score both models."""
     data_format: DataFormat | None = as_in_training("data_format")
     epochs: Annotated[float, Field(gt=0, le=10_000)] | None = None
-    """Passes over the text. Default: 3, and up to 20 for a short one."""
+    """The length of training, in passes over the text. Default: 3, and up to 20 for a short one."""
     global_batch_size: Annotated[int, Field(gt=0, le=2**20)] | None = None
     """Texts in a step, over all ranks and micro-batches. Default: chosen by the amount of training."""
     micro_batch_size: PositiveInt | None = None
@@ -39,7 +39,7 @@ class DistillSettings(ColumnSettings, ReadingSettings, OneModelSettings):
     precision: Literal["fp16", "bf16", "fp32"] | None = None
     """Of the matrix products. Default: fp16 on GPUs; a CPU trains in fp32, and answers as predict does."""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Decides the order of the texts, their crops and dropout."""
+    """Decides the order of the texts, their crops and variants, and dropout."""
 
 
 class DistillResult(Result):

@@ -11,7 +11,8 @@ from pretrain.commands.distill import DistillSettings
 from pretrain.commands.distill.saving import save_student
 from pretrain.commands.distill.student import Imitation, imitation, shallower
 from pretrain.commands.distill.texts import encode, read_texts
-from pretrain.commands.distill.training import Machine, plan_steps, train_student, usual_rate
+from pretrain.commands.distill.training import Machine, plan_steps, tokens_to_train, train_student, usual_rate
+from pretrain.commands.distill.variants import with_variants
 from pretrain.errors import UserError
 from pretrain.model.classifier import Classifier
 from pretrain.model.io import output_folder
@@ -47,7 +48,11 @@ def distill_model(settings: DistillSettings, group: Group) -> dict[str, Any]:
     texts = group.build(lambda: read_texts(teacher, columns, settings))
     encoding = partial(encode, teacher, are_words=texts.are_words, reranks=reranks, seed=settings.seed)
     training, held_out = group.build(lambda: (encoding(texts.training), encoding(texts.held_out)))
-    steps, rate = plan_steps(training, settings), settings.learning_rate or usual_rate(teacher.setup.config.hidden_size)
+    tokens, takes_pairs = tokens_to_train(training, settings), reranks or texts.are_pairs
+    if isinstance(teacher.network, Classifier) and not takes_pairs:
+        training = with_variants(training, teacher.setup, tokens - len(training.ids), settings.seed)
+    steps = plan_steps(training, tokens, settings)
+    rate = settings.learning_rate or usual_rate(teacher.setup.config.hidden_size)
     sizes = (f"{len(each):,}" for each in (training, training.ids, texts.training))
     log.info("Data     %s sequences of %s tokens, from %s texts", *sizes)
     log.info("Plan     layers %s, %s steps of %d, adam at %g", depths, f"{steps.count:,}", steps.batch_size, rate)
@@ -68,7 +73,6 @@ def distill_model(settings: DistillSettings, group: Group) -> dict[str, Any]:
         after = test.measure(student, machine.device, settings.precision)
         result, paragraphs = result | _kept(before, after), test.paragraphs({"Teacher": before, "Student": after})
         own.test, own.test_examples, own.scores = test.name, len(test.examples), rounded(after.scores)
-    takes_pairs = reranks or (len(texts.training[0]) == 2 and not texts.are_words)
     save_all(result, group, partial(save_student, student, result, own, lineage, paragraphs, takes_pairs))
     return result
 

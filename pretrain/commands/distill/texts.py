@@ -40,6 +40,10 @@ class Texts:
     held_out: Rows
     are_words: bool  # each row is a list of words
 
+    @property
+    def are_pairs(self) -> bool:
+        return len(self.training[0]) == 2 and not self.are_words
+
 
 def read_texts(model: Trained, trained_on: Sequence[str], settings: DistillSettings) -> Texts:
     sources = [each for path in settings.data if (each := _open(path, model.task, trained_on, settings)).columns]

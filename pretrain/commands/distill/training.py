@@ -53,12 +53,15 @@ def usual_rate(width: int) -> float:
     return rate_for_width(_RATE_AT_128, width, _POWER)
 
 
-def plan_steps(texts: EncodedTexts, settings: DistillSettings) -> Steps:
+def tokens_to_train(texts: EncodedTexts, settings: DistillSettings) -> float:
+    return len(texts.ids) * (settings.epochs or min(max(_EPOCHS, _FEWEST_TOKENS / len(texts.ids)), _MOST_EPOCHS))
+
+
+def plan_steps(texts: EncodedTexts, tokens: float, settings: DistillSettings) -> Steps:
     """As in pretraining, a step has about the root of the job's tokens."""
-    tokens, rows = len(texts.ids), len(texts)
-    epochs = settings.epochs or min(max(_EPOCHS, _FEWEST_TOKENS / tokens), _MOST_EPOCHS)
-    size = settings.global_batch_size or min(rows, max(8, round(math.sqrt(epochs * tokens) * rows / tokens)))
-    return Steps(math.ceil(epochs * rows / size), size, rows, 0.05, settings.seed)
+    rows, length = len(texts), len(texts.ids) / len(texts)
+    size = settings.global_batch_size or min(rows, max(8, round(math.sqrt(tokens) / length)))
+    return Steps(math.ceil(tokens / length / size), size, rows, 0.05, settings.seed)
 
 
 def train_student(
