@@ -113,7 +113,6 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
         config = model_config.resumed_config(first, stored, group)
     else:
         config = model_config.new_config(first, origin, group)
-    model_config.require_room_to_train(config, first.zero, device, group)
     in_model = group.on_root(lambda: list(named_values(str(first.model)))) if first.model and not stored else []
     chosen = OpenSettings.of(values, request, in_model)
     if not stored:
@@ -127,6 +126,7 @@ def resolve(request: Request, stored: StoredRun | None, group: Group) -> Resolve
         config = model_config.new_config(phases[0], origin, group)
     first = phases[0]
     check_phases(phases, config)
+    model_config.require_room_to_train(config, first.zero, device, group)
     if not stored or stored.is_parent:
         refuse_idle_flags(request, phases, config)
     if not stored:

@@ -49,8 +49,8 @@ def test_a_sentence_model_comes_out_as_one_through_a_resume_and_an_export(text, 
     original.save(str(tmp_path / "source"), create_model_card=False)
     run = tmp_path / "run"
     flags = ["--init-from", tmp_path / "source", "--data", text, *SHORT, "--learning-rate=0", "--head-steps=3"]
-    cli(*flags, "--stop-at-step", 1, "--output-dir", run)
-    assert "Masked training alone does not improve" in caplog.text and "finetune --task search" in caplog.text
+    cli(*flags, "--objective=mlm", "--stop-at-step", 1, "--output-dir", run)
+    assert "Masked training alone can make" in caplog.text and "finetune --task search" in caplog.text
     (tmp_path / "source").rename(tmp_path / "moved")
     cli(*flags, "--output-dir", run)
     cli("export", run, "--step", 1, "--output-dir", tmp_path / "export/model")

@@ -18,7 +18,7 @@ from pretrain.data.sampling.mixture import Mixture
 from pretrain.errors import UserError
 from pretrain.parallel import Group
 from pretrain.plan.phase import lay_out
-from pretrain.run import budget, evaluator
+from pretrain.run import budget
 from pretrain.run.setup import build_job
 from tests.helpers import SMALL_MODEL, cli, job_of, launch, metrics, request, weights
 
@@ -113,7 +113,7 @@ def test_rotary_bases_follow_the_phases_across_any_stop(config, tmp_path, monkey
     assert list(map(bases, saved)) == [(5, 1e4), (900, 1e4), (900, 3)]
 
     with monkeypatch.context() as patch:  # the first phase's last evaluation is left to the next job
-        patch.setattr(evaluator, "score", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
+        patch.setattr("pretrain.objectives.objective.score", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
         code = cli(*config(*phases), *more, broken := tmp_path / "broken")
     assert code == 75
     for stop in (4, 6, 7, 8):

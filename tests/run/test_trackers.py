@@ -73,7 +73,7 @@ def test_a_requeued_and_moved_run_is_one_run_in_each_tracker(flags, untracked, t
     pytest.importorskip("wandb"), pytest.importorskip("mlflow")
     both = [*flags, "--report-to", "wandb", "mlflow"]
     with monkeypatch.context() as patch:  # the signal cuts the evaluation of step 4 short
-        patch.setattr(evaluator, "score", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
+        patch.setattr("pretrain.objectives.objective.score", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
         patch.setattr(tracker, "_HURRIED_SECONDS", 200)  # the machine may be busy
         assert cli(*both, "--output-dir", tmp_path / "first") == 75
     assert in_mlflow(tmp_path / "first" / "mlflow.db")[0][0].info.status == "KILLED"

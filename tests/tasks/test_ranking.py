@@ -96,7 +96,8 @@ def test_qrels_as_users_save_them(collection):
     def read():
         return read_queries(FinetuneSettings(model="any", test=collection, epochs=0))[0]["test"]
 
-    clean, text = read(), collection.read_text()
+    clean, text, passages = read(), collection.read_text(), collection.with_name("collection.tsv")
+    passages.write_text(f"PID\tpassage\n{passages.read_text()}")
     collection.write_bytes(("\ufeff\n" + text.replace(" Q0 ", "\t4.5  ").replace("\n", " \r\n\r\n")).encode())
     assert read() == clean
     assert [file.path for file in find_files(str(collection.parent), without="held-out")] == [

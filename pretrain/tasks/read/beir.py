@@ -25,6 +25,7 @@ _QRELS = (  # the names of its columns
     r"score|rel|relevance|label|grade",
 )
 _TREC = re.compile(r"(\S+)\s+[Qq]?[\d.]+\s+(\S+)\s+(-?[\d.]+)")  # a query, an unused round, a passage and a grade
+_HEADER = re.compile("|".join(["_?id", *_QRELS[:2]]), re.IGNORECASE)
 _OF_TEXTS, _OF_QRELS = (".jsonl", ".jsonl.gz", ".tsv", ".tsv.gz"), (".tsv", ".txt", ".trec", ".qrels", "")
 
 
@@ -149,11 +150,12 @@ class Collections:
             for row in columns.rows(path, ("_id", "text"), self._settings):
                 yield columns.cell(path, "_id", row["_id"]), titled_text(path, row)
             return
-        for place, line in _lines(path, self._settings):  # MS MARCO quotes nothing, and has no header
+        for place, line in _lines(path, self._settings):  # MS MARCO quotes nothing
             id, *texts = line.split("\t")
             if " " in id.strip():
                 raise UserError(f"{path}, line {place}: it must have an id, a tab and a text")
-            yield id.strip(), " ".join(filter(None, map(str.strip, texts)))
+            if not _HEADER.fullmatch(id.strip()):
+                yield id.strip(), " ".join(filter(None, map(str.strip, texts)))
 
 
 def titled_text(path: Path, row: dict[str, Any]) -> str:
