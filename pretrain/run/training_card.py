@@ -37,8 +37,9 @@ def write_run_card(model: Encoder, record: dict[str, Any], run: RunFolder, folde
 
 
 def remarks_on(record: dict[str, Any], config: ModelConfig) -> list[str]:
-    has_pairs = any(phase.data.sentence_pairs for phase in Plan.load(record).phases)
-    is_idle = config.has_sentence_head and not (has_pairs or Plan.load(record).first.data.embeds)
+    is_idle = config.has_sentence_head and not any(
+        phase.data.sentence_pairs or phase.data.embeds for phase in Plan.load(record).phases
+    )
     return ["This run did not train the pooler or the next-sentence head."] * is_idle
 
 

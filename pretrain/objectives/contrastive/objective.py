@@ -180,7 +180,7 @@ class Contrastive(Objective):
         for first in range(0, len(parts), group.size):
             if group.sum([stop()])[0]:
                 return None
-            for part in parts[first + group.rank :][:1]:
+            for part in parts[first + group.rank : first + group.rank + 1]:
                 kinds = ([rows[n] for n in part if (n < len(passages)) == is_passage] for is_passage in (True, False))
                 vectors[part[0] : part[-1] + 1] = embed(Inputs.of(self._texts.batch(*kinds), self.device))
             if shows:
