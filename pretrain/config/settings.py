@@ -110,6 +110,8 @@ class OptimizerSettings(Section):
     """Correct the running means for their start at zero."""
     max_grad_norm: Tunable[float] = Field(default=1.0, ge=0)
     """Clip the norm of the whole gradient to this; 0 does not clip."""
+    rational_muon: Tunable[bool] = Field(default=False, json_schema_extra=FILE_ONLY)
+    """On a CPU, Muon uses a rational function in place of Newton-Schulz iteration. Default: in a new run there."""
 
 
 class ComputeSettings(Section):

@@ -2,18 +2,20 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from pretrain.kernels import Kernels
+from pretrain.optim import orthogonal
 from pretrain.optim.adam import Adam
 from pretrain.optim.state import OptimizerState, ParameterGroup, Update
 from pretrain.parallel.buffers import FlatBuffers
 
-_QUINTIC = (3.4445, -4.775, 2.0315)  # Keller Jordan's: five rounds bring singular values above 0.003 into [0.7, 1.2]
-_ROUNDS = 5
 _THINNEST = 8  # a matrix with fewer rows is a classifier, which is left to Adam
 _STACK = 32 << 20  # the most elements that are made orthogonal at once
 
@@ -29,23 +31,10 @@ def hidden_matrices(model: nn.Module) -> frozenset[str]:
     )
 
 
-def orthogonalising_flops(rows: int, columns: int) -> int:
-    short, long = sorted((rows, columns))
-    return _ROUNDS * 2 * short**2 * (2 * long + short)
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """[count, rows, columns], with the same singular vectors and singular values near 1, by Newton-Schulz iteration."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
-    x: Tensor = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    if x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0):
-        x = x.bfloat16()
-    a, b, c = _QUINTIC
-    for _ in range(_ROUNDS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+def owners(shapes: Sequence[Sequence[int]], ranks: int) -> list[int]:
+    """The rank that makes each matrix orthogonal. Ranks get consecutive matrices, of about equal total cost."""
+    costs = [orthogonal.newton_schulz_flops(*shape) for shape in shapes]
+    return [(2 * end - cost) * ranks // (2 * sum(costs)) for cost, end in zip(costs, accumulate(costs), strict=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +44,7 @@ class Muon(Adam):
     matrices: frozenset[str]  # usually `hidden_matrices(model)`
     momentum: float = 0.95
     update_size: float = 0.3  # the root mean square of an orthogonal update, in learning rates
+    rational: bool = False  # on a CPU, a rational function takes the place of Newton-Schulz iteration
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,71 +52,108 @@ class Muon(Adam):
             raise ValueError("momentum must be in [0, 1), and update_size must be positive")
 
     def for_parameter(self, name: str, parameter: Tensor) -> Self:
-        """Among the parameter groups, those that are left to Adam have no `matrices`."""
+        """As a parameter group's settings, those that are left to Adam have no `matrices`. In the others,
+        `update_size` multiplies an orthogonal matrix, whose root mean square depends on its longer side."""
         settings = super().for_parameter(name, parameter)
-        return settings if name in self.matrices else dataclasses.replace(settings, matrices=frozenset())
+        if name not in self.matrices:
+            return dataclasses.replace(settings, matrices=frozenset())
+        return dataclasses.replace(settings, update_size=settings.update_size * math.sqrt(max(parameter.shape)))
 
     def new_state(self, buffers: FlatBuffers) -> OptimizerState:
         if wrong := self.matrices - {name for name, each in buffers.parameters.items() if each.ndim == 2}:
             raise ValueError(f"Muon's matrices name no trainable matrix: {', '.join(sorted(wrong))}")
         state = super().new_state(buffers)
-        groups = [group for group in state.groups if group.settings.matrices]
-        if state.kernels is not None and state.kernels.own_products:
-            state.scratch["tables"] = [(group.settings, _table(group, buffers)) for group in groups]
-        else:
-            state.scratch["stacks"] = [(group.settings, stack) for group in groups for stack in _stacks(group, buffers)]
+        state.scratch["share"] = _Share(self.matrices, buffers, state.kernels, self.rational and buffers.values.is_cpu)
         return state
 
     def step(self, state: OptimizerState, update: Update) -> None:
-        """A rank updates only the matrices that overlap its parts of the buckets, and fetches the other parts.
+        """A matrix's gradient is replaced by its momentum, then by that made orthogonal, and last by zeros."""
+        groups = [group for group in state.groups if group.pieces]
+        for group in groups:
+            advance = group.settings.advance_momentum if group.settings.matrices else group.settings.step_group
+            advance(state, group, update)
+        state.scratch["share"].orthogonalise()
+        for group in filter(lambda group: group.settings.matrices, groups):
+            group.settings.apply(state, group, update)
 
-        So ranks share the work, and cannot drift apart by rounding differently.
-        """
-        buffers = state.buffers
-        for group in filter(lambda group: group.pieces, state.groups):
-            settings, gradients = group.settings, group.of_flat(buffers.gradients)
-            if not settings.matrices:
-                settings.step_group(state, group, update)
-                continue
-            torch._foreach_mul_(gradients, settings.gain(update))
-            torch._foreach_lerp_(momenta := group.of_state(state.moments[0]), gradients, 1 - settings.momentum)
-            torch._foreach_lerp_(gradients, momenta, settings.momentum)
-        for bucket in buffers.buckets if buffers.sharded else ():
-            buffers.transport.all_gather(buffers.gradients[bucket])
-        for settings, table in state.scratch.get("tables", ()):
-            assert state.kernels is not None
-            keep, rate = 1 - update.learning_rate * settings.weight_decay, update.learning_rate * settings.update_size
-            numbers = *_QUINTIC, _ROUNDS, float(keep), float(rate)
-            state.kernels.call("muon", buffers.values, buffers.gradients, table, len(table), *numbers)
-        for settings, weights in state.scratch.get("stacks", ()):
-            updates = orthogonalise(torch.stack([each.grad for each in weights])).contiguous().float().unbind()
-            size = settings.update_size * math.sqrt(max(weights[0].shape))
-            torch._foreach_mul_(weights, 1 - update.learning_rate * settings.weight_decay)
-            torch._foreach_add_(weights, updates, alpha=-update.learning_rate * size)
-        for bucket in () if buffers.sharded else buffers.buckets:
-            buffers.transport.all_gather(buffers.values[bucket])
-        for group in filter(lambda group: group.pieces and group.settings.matrices, state.groups):
-            torch._foreach_zero_(group.of_flat(buffers.gradients))
+    def advance_momentum(self, state: OptimizerState, group: ParameterGroup, update: Update) -> None:
+        gradients, momenta = group.of_flat(state.buffers.gradients), group.of_state(state.moments[0])
+        if state.kernels is not None:
+            for tensors in zip(gradients, momenta, strict=True):
+                state.kernels.call("nesterov", *tensors, len(tensors[0]), self.gain(update), float(self.momentum))
+            return
+        torch._foreach_mul_(gradients, self.gain(update))
+        torch._foreach_lerp_(momenta, gradients, 1 - self.momentum)
+        torch._foreach_lerp_(gradients, momenta, self.momentum)
 
-
-def _own_names(group: ParameterGroup, buffers: FlatBuffers) -> list[str]:
-    """The names of the matrices that this rank updates."""
-    spans = ((name, buffers.spans[name]) for name in group.names)
-    return [name for name, span in spans if any(p.start < span.stop and span.start < p.stop for p in buffers.parts)]
+    def apply(self, state: OptimizerState, group: ParameterGroup, update: Update) -> None:
+        weights, directions = group.of_flat(state.buffers.values), group.of_flat(state.buffers.gradients)
+        keep, rate = 1 - update.learning_rate * self.weight_decay, update.learning_rate * self.update_size
+        if state.kernels is not None:
+            for tensors in zip(weights, directions, strict=True):
+                state.kernels.call("descend", *tensors, len(tensors[0]), float(keep), float(rate))
+            return
+        torch._foreach_mul_(weights, keep)
+        torch._foreach_add_(weights, directions, alpha=-rate)
+        torch._foreach_zero_(directions)
 
 
-def _table(group: ParameterGroup, buffers: FlatBuffers) -> Tensor:
-    """For the CPU kernel: each matrix's start, rows and columns. The largest come first, so threads end together."""
-    rows = [(buffers.spans[name].start, *buffers.parameters[name].shape) for name in _own_names(group, buffers)]
-    return torch.tensor(sorted(rows, key=lambda row: -row[1] * row[2]), dtype=torch.int64)
+class _Share:
+    """This rank's matrices. Each has one owner, so ranks repeat no work, and cannot drift apart by rounding."""
+
+    def __init__(self, matrices: frozenset[str], buffers: FlatBuffers, kernels: Kernels | None, rational: bool) -> None:
+        self._buffers, self._rational = buffers, rational
+        self._kernels = kernels if kernels is not None and kernels.own_products else None
+        spans = {name: span for name, span in buffers.spans.items() if name in matrices}
+        shapes = {name: buffers.parameters[name].shape for name in spans}
+        ranks = owners(list(shapes.values()), buffers.group.size)
+        own = [name for name, rank in zip(spans, ranks, strict=True) if rank == buffers.group.rank]
+
+        # For the CPU kernels. The largest come first, so that threads end together.
+        rows = sorted(((spans[name].start, *shapes[name]) for name in own), key=lambda row: -row[1] * row[2])
+        self._table = torch.tensor(rows, dtype=torch.int64)
+        self._stacks = _stacks([buffers.gradients[spans[name]].view(shapes[name]) for name in own])
+
+        exchanged = [
+            bucket
+            for bucket in buffers.buckets
+            if buffers.group.size > 1 and any(s.start < bucket.stop and bucket.start < s.stop for s in spans.values())
+        ]
+        self._buckets = [buffers.gradients[bucket] for bucket in exchanged]
+        self._of_others = [buffers.gradients[span] for name, span in spans.items() if name not in own]
+
+    def orthogonalise(self) -> None:
+        """Collective, and in place in the gradients' buffer, where all else is zero. Results reach the ranks that
+        update those weights as a sum with zeros, which is exact, in the type that they were computed in."""
+        buffers, transport = self._buffers, self._buffers.transport
+        for bucket in self._buckets if buffers.sharded else ():
+            transport.all_gather(bucket)
+        self._orthogonalise_own()
+        if self._of_others:
+            torch._foreach_zero_(self._of_others)
+        for bucket in self._buckets:
+            sent = bucket.to(orthogonal.newton_schulz_dtype(bucket.device))
+            (transport.reduce_scatter if buffers.sharded else transport.all_reduce)(sent)()
+            bucket.copy_(sent)
+
+    def _orthogonalise_own(self) -> None:
+        matrices = self._buffers.gradients, self._table, len(self._table)
+        if self._kernels is None:
+            method = orthogonal.rational if self._rational else orthogonal.newton_schulz
+            for stack in self._stacks:
+                torch._foreach_copy_(stack, method(torch.stack(stack)).contiguous().unbind())
+        elif self._rational:
+            self._kernels.call("rational", *matrices, orthogonal.CONSTANT, *orthogonal.POLES[0], *orthogonal.POLES[1])
+        else:
+            self._kernels.call("newton_schulz", *matrices, *orthogonal.QUINTIC, orthogonal.ROUNDS)
 
 
-def _stacks(group: ParameterGroup, buffers: FlatBuffers) -> list[list[Tensor]]:
+def _stacks(matrices: list[Tensor]) -> list[list[Tensor]]:
     """For torch: the matrices in lists of one shape."""
     stacks: list[list[Tensor]] = []
-    for weight in (buffers.parameters[name] for name in _own_names(group, buffers)):
-        stack = next((each for each in stacks[::-1] if each[0].shape == weight.shape), None)
-        if stack is None or len(stack) * weight.numel() >= _STACK:
+    for matrix in matrices:
+        stack = next((each for each in stacks[::-1] if each[0].shape == matrix.shape), None)
+        if stack is None or len(stack) * matrix.numel() >= _STACK:
             stacks.append(stack := [])
-        stack.append(weight)
+        stack.append(matrix)
     return stacks

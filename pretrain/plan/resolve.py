@@ -252,7 +252,7 @@ def _choose_for_the_text(
     embedder.choose_training(settings, blends, budget, hardware.ranks)
     steps = amount.choose_amount(settings, config, blends, budget, hardware.ranks)
     learning.choose_start(settings)
-    learning.choose_optimizer(settings, config, origin)
+    learning.choose_optimizer(settings, config, origin, hardware.device)
     learning.choose_rate(settings, config.hidden_size, steps)
     learning.choose_softmax(settings, config, hardware.device)
     if all(isinstance(source, ShardSamples) for blend in blends for source in blend.sources):

@@ -30,7 +30,7 @@ def optimizer_of(settings: OptimizerSettings, objective: Objective) -> Optimizer
         "stable-adamw": optim.StableAdamW,
         "lamb": optim.Lamb,
         "apex-lamb": ApexLamb,
-        "muon": partial(optim.Muon, matrices=matrices),
+        "muon": partial(optim.Muon, matrices=matrices, rational=settings.rational_muon),
     }
     tables = [name for name, each in model.named_parameters() if each is model.word_table and each.requires_grad]
     return kinds[settings.optimizer](

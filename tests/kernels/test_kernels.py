@@ -1,5 +1,6 @@
 """The C kernels against torch: for this CPU, for other widths of vector, and for ARM under an emulator."""
 
+import contextlib
 import copy
 import functools
 import logging
@@ -17,11 +18,11 @@ from pretrain import kernels
 from pretrain.kernels import Kernels
 from pretrain.kernels.cpu import build
 from pretrain.kernels.cpu.library import FORMATS
-from pretrain.kernels.cpu.products import Bf16Products, OwnProducts, Products, products_for
+from pretrain.kernels.cpu.products import Bf16Products, OwnBf16Products, OwnProducts, Products, products_for
 from pretrain.model import Ops, choose_ops, named_config
 from pretrain.model.ops.cpu import CpuOps
 from pretrain.model.ops.int16 import Int16Ops
-from pretrain.optim.muon import _QUINTIC, orthogonalise
+from pretrain.optim import orthogonal
 from tests.helpers import cli, metrics, random_batch, weights
 from tests.kernels import arm
 from tests.model.test_parity import FAMILIES, LENGTHS, WORDS, gradients, make_model
@@ -56,11 +57,19 @@ def changed(library, **choices):
     return library
 
 
+@contextlib.contextmanager
+def three_threads_inside():
+    torch.set_num_threads(3)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(1)
+
+
 @pytest.fixture
 def three_threads():
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(1)
+    with three_threads_inside():
+        yield
 
 
 sizes = st.one_of(st.integers(1, 70), st.integers(250, 530))
@@ -79,6 +88,26 @@ def test_products(library, m, n, k, turn_a, turn_b, add, dtype):
     out = products.add(old.clone(), a, b) if add else products.multiply(a, b, bias)
     torch.testing.assert_close(out - old if add else out, product.float(), atol=2e-4, rtol=torch.finfo(dtype).eps)
     assert add or torch.equal(out, out.to(dtype).float())
+
+
+@given(sizes, sizes, st.one_of(sizes, st.integers(760, 1700)), *[st.booleans()] * 3, st.sampled_from(["bias", "wide", "add"]))
+def test_products_on_pairs_of_bf16(library, m, n, k, turn_a, turn_b, is_weight, kind):
+    """Where the CPU lacks the instruction, portable code stands in for it."""
+    if isinstance(library, arm.ArmKernels):
+        pytest.skip("only x86 uses them")
+    torch.manual_seed(0)
+    a = (torch.randn(k, m).t() if turn_a else torch.randn(m, k)).bfloat16()
+    b = (torch.randn(n, k).t() if turn_b else torch.randn(k, n)).to(torch.float32 if is_weight else torch.bfloat16)
+    products, bias, old = OwnBf16Products(library, torch.bfloat16), torch.randn(n), torch.randn(m, n)
+    work = {
+        "bias": lambda: products.multiply(a, b, bias),
+        "wide": lambda: products.into(torch.full((m, n), torch.nan), a, b),
+        "add": lambda: products.add(old.clone(), a, b),
+    }[kind]
+    expected = a.double() @ b.bfloat16().double() + {"bias": bias, "wide": 0, "add": old}[kind]
+    torch.testing.assert_close((found := work()).double(), expected, atol=1e-3, rtol=2**-8 * (kind == "bias"))
+    with three_threads_inside():
+        assert torch.equal(work(), found)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -143,25 +172,48 @@ def test_the_word_loss_against_float64(library, three_threads, targets, words, w
     torch.testing.assert_close(ours(), on_three, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("shape", [(8, 8), (128, 128), (37, 301), (410, 150)])
+METHODS = {
+    "newton_schulz": (*orthogonal.QUINTIC, orthogonal.ROUNDS),
+    "rational": (orthogonal.CONSTANT, *orthogonal.POLES[0], *orthogonal.POLES[1]),
+}
+
+
+def made_orthogonal(library, method, x):
+    """Between two neighbours in one buffer, which must stay as they are."""
+    flat = F.pad(x.flatten(), (64, 64), value=7.0)
+    library.call(method, flat, torch.tensor([[64, *x.shape]]), 1, *METHODS[method])
+    assert (flat[:64] == 7).all() and (flat[-64:] == 7).all()
+    return flat[64:-64].view(x.shape)
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (128, 128), (37, 301), (410, 150), (97, 96)])
 @pytest.mark.parametrize("spectrum", ["flat", "steep", "one"])
-def test_muon_stays_far_closer_to_float64_than_the_usual_bf16_iteration(library, shape, spectrum):
+@pytest.mark.parametrize("method", METHODS)
+def test_muon_stays_far_closer_to_float64_than_the_usual_bf16_iteration(library, shape, spectrum, method):
     torch.manual_seed(0)
     left, right = (torch.linalg.qr(torch.randn(side, min(shape))).Q for side in shape)
     place = torch.arange(1.0, min(shape) + 1)
     x = left * {"flat": place**-0.5, "steep": place**-2, "one": place == 1}[spectrum] @ right.t() * 1e-3
-    weight = (old := torch.randn(shape)).clone()
-    library.call("muon", weight, x, torch.tensor([[0, *shape]]), 1, *_QUINTIC, 5, 0.5, max(shape) ** -0.5)
-    expected, usual = (orthogonalise(each[None])[0] for each in (x.double(), x.bfloat16()))
-    error = (0.5 * old - weight - expected).norm()
-    assert error < 0.1 * (usual - expected).norm()
-    assert error < {"flat": 1e-4, "steep": 1e-2, "one": 0.1}[spectrum] * expected.norm()
+    expected = getattr(orthogonal, method)(x.double()[None])[0]
+    exact, usual = (orthogonal.newton_schulz(each[None])[0] for each in (x.double(), x.bfloat16()))
+    error = (made_orthogonal(library, method, x) - expected).norm() / expected.norm()
+    assert error < 0.1 * (usual - exact).norm() / exact.norm()
+    assert error < {"flat": 1e-4 if method == "newton_schulz" else 1e-3, "steep": 2e-2, "one": 0.1}[spectrum]
 
 
-def test_muon_only_decays_a_matrix_without_a_gradient(library):
-    weight = torch.ones(20, 30)
-    library.call("muon", weight, torch.zeros(20, 30), torch.tensor([[0, 20, 30]]), 1, *_QUINTIC, 5, 0.5, 1.0)
-    assert (weight == 0.5).all()
+@given(st.integers(8, 200), st.integers(8, 200), st.integers(1, 200), st.integers(-12, 6), st.integers(0, 4))
+def test_the_rational_update_is_bounded_and_goes_downhill(library, rows, columns, rank, exponent, unevenness):
+    """Low ranks and very uneven rows give the worst-conditioned inverses."""
+    torch.manual_seed(0)
+    x = torch.randn(rows, rank) @ torch.randn(rank, columns) * (unevenness * torch.randn(rows, 1)).exp()
+    x *= 10.0**exponent / x.norm()
+    found = made_orthogonal(library, "rational", x).double()
+    assert torch.linalg.matrix_norm(found, 2) < 1.3 and (found * x).sum() > 0.6 * x.double().norm()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_matrix_without_a_gradient_gets_no_update(library, method):
+    assert not made_orthogonal(library, method, torch.zeros(60, 70)).any()
 
 
 def test_adam_against_torchs(library):
@@ -209,7 +261,7 @@ def test_the_same_holds_for_bf16_where_only_the_fp32_library_is_cached(native, m
     ("processor", "lanes", "expected"),
     [
         ("AuthenticAMD avx2", 8, [OwnProducts, OwnProducts, OwnProducts]),
-        ("AuthenticAMD avx512f avx512_bf16", 16, [OwnProducts, OwnProducts, Bf16Products]),
+        ("AuthenticAMD avx512f avx512_bf16", 16, [OwnProducts, OwnProducts, OwnBf16Products]),
         ("GenuineIntel avx512f", 16, [Products, OwnProducts, OwnProducts]),
         ("GenuineIntel avx512f amx_bf16", 16, [Products, OwnProducts, Bf16Products]),
         ("aarch64 asimd bf16", 4, [Products, Products, Products]),
@@ -222,12 +274,12 @@ def test_products_follow_from_the_kind_of_cpu(monkeypatch, processor, lanes, exp
     assert [type(products_for(Kernels(), dtype)) for dtype in FORMATS] == expected
 
 
-@pytest.mark.parametrize("kind", [OwnProducts, Products, Bf16Products])
+@pytest.mark.parametrize("kind", [OwnProducts, Products, Bf16Products, OwnBf16Products])
 @pytest.mark.parametrize("size", [40, 512])
 def test_every_kind_of_product_multiplies_and_adds(native, kind, size):
     torch.manual_seed(0)
     ops, (a, b, old) = CpuOps(native), torch.randn(3, size, size)
-    ops.products = kind(native, dtype := torch.bfloat16 if kind == Bf16Products else torch.float32)
+    ops.products = kind(native, dtype := torch.bfloat16 if issubclass(kind, Bf16Products) else torch.float32)
     expected = a.t().to(dtype).double() @ b.to(dtype).double()
     for found in (ops.matmul(a.t(), b), ops.matmul(a.t(), b, old.clone()) - old):
         torch.testing.assert_close(found, expected.float(), atol=2e-4, rtol=torch.finfo(dtype).eps)
@@ -237,10 +289,11 @@ def test_every_kind_of_product_multiplies_and_adds(native, kind, size):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_the_path_for_a_bf16_unit_is_as_exact_as_emulated_bf16(native, family, dropout):
-    """torch multiplies bf16 on any CPU, if slowly. All three drop the same elements."""
+@pytest.mark.parametrize("own", [True, False])
+def test_the_path_for_a_bf16_unit_is_as_exact_as_emulated_bf16(native, family, dropout, own):
+    """Both kinds of product multiply bf16 on any CPU, if slowly. All three drop the same elements."""
     model, batch = make_model(family, dropout), random_batch([150, 7, 33, 1], WORDS, pairs=family == "bert")
-    on_unit, emulated = (CpuOps(changed(native, bf16_unit=unit), torch.bfloat16) for unit in (True, False))
+    on_unit, emulated = (CpuOps(changed(native, bf16_unit=unit, own_bf16_products=own), torch.bfloat16) for unit in (True, False))
     assert "bf16 unit" in on_unit.describe() and "bf16 unit" not in emulated.describe()
     (loss, exact), (unit_loss, ours), (_, usual) = (
         gradients(model, ops, batch) for ops in (CpuOps(native), on_unit, emulated)

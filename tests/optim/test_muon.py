@@ -1,11 +1,13 @@
 """Muon against torch's, and against its formula on singular values in float64."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
 
 from pretrain import Trainer, optim
+from pretrain.optim import muon, orthogonal
 from pretrain.parallel import buffers
 from tests.helpers import DEVICES, ROOT, launch
 
@@ -24,11 +26,9 @@ def loss_fn(model, step):
 
 
 def moved_by(model, **settings):
-    before, muon = (
-        copy.deepcopy(model.state_dict()),
-        optim.Muon(0.01, matrices=optim.hidden_matrices(model), **settings),
-    )
-    trainer = Trainer(model, loss_fn, muon, precision="fp32", loss_scaler=optim.LossScaler(128))
+    before = copy.deepcopy(model.state_dict())
+    optimizer = optim.Muon(0.01, matrices=optim.hidden_matrices(model), **settings)
+    trainer = Trainer(model, loss_fn, optimizer, precision="fp32", loss_scaler=optim.LossScaler(128))
     for step in range(6):
         trainer.step([step])
     return {name: weight - before[name] for name, weight in model.state_dict().items()}
@@ -55,7 +55,29 @@ def test_it_is_torchs_muon_on_the_matrices_and_adamw_on_the_rest(device):
         assert (ours - expected).norm() < 0.1 * expected.norm(), name  # torch's iteration is in bf16
 
 
-def test_the_formula():
+def five_rounds(values):
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return values
+
+
+def two_poles(values):
+    return values * (1.05 + 0.0075 / (values**2 + 1.4e-5) + 0.125 / (values**2 + 0.0057))
+
+
+def test_both_methods_treat_singular_values_alike():
+    values = torch.logspace(-5, 0, 2000, dtype=torch.float64)
+    for method, formula in {orthogonal.newton_schulz: five_rounds, orthogonal.rational: two_poles}.items():
+        matrices = torch.stack([values, (1 - values**2).sqrt()], 1).diag_embed()
+        torch.testing.assert_close(found := method(matrices)[:, 0, 0], formula(values))
+        assert 0.68 < found[values > 0.002].min() and found.max() < 1.21
+        assert 480 < found[0] / values[0] < 560
+
+
+@pytest.mark.parametrize("kernels", ["1", "0"])
+@pytest.mark.parametrize("rational", [False, True])
+def test_the_formula(rational, kernels, monkeypatch):
+    monkeypatch.setenv("PRETRAIN_KERNELS", kernels)
     start, theirs = network().state_dict(), network().double()
     weights = {f"{number}.weight": theirs[number].weight for number in (0, 2, 4)}
     momenta, decays = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0.5) | {"2.weight": 3.0}
@@ -68,13 +90,21 @@ def test_the_formula():
         for name, weight in weights.items():
             momenta[name] = 0.9 * momenta[name] + weight.grad
             left, values, right = torch.linalg.svd(weight.grad + 0.9 * momenta[name], full_matrices=False)
-            values = values / values.norm()
-            for _ in range(5):
-                values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+            values = (two_poles if rational else five_rounds)(values / values.norm())
             weight.data -= 0.01 * (decays[name] * weight.data + 0.3 * 40**0.5 * left * values @ right)
     overrides = {"2.weight": {"weight_decay": 3.0}, "6.weight": {"weight_decay": 0.0}}
-    for name, ours in moved_by(network(), momentum=0.9, weight_decay=0.5, overrides=overrides).items():
-        torch.testing.assert_close(ours, theirs.state_dict()[name].float() - start[name], atol=3e-5, rtol=0)
+    for name, ours in moved_by(network(), momentum=0.9, weight_decay=0.5, overrides=overrides, rational=rational).items():
+        expected = theirs.state_dict()[name].float() - start[name]
+        torch.testing.assert_close(ours, expected, atol=1e-4 if rational else 3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8, 64, 1000])
+def test_a_ranks_share_of_base_falls_with_their_number(ranks):
+    shapes, shares = ([(768, 768)] * 4 + [(3072, 768), (768, 3072)]) * 12, Counter()
+    costs = [orthogonal.newton_schulz_flops(*shape) for shape in shapes]
+    for owner, cost in zip(muon.owners(shapes, ranks), costs, strict=True):
+        shares[owner] += cost
+    assert shares.keys() <= set(range(ranks)) and max(shares.values()) <= sum(costs) / ranks + max(costs)
 
 
 def test_embeddings_classifiers_and_frozen_weights_are_not_hidden_matrices():
@@ -87,7 +117,6 @@ def test_embeddings_classifiers_and_frozen_weights_are_not_hidden_matrices():
         Trainer(model, loss_fn, optim.Muon(matrices=frozenset({"mix.bias", "frozen.weight"})))
 
 
-@pytest.mark.long
 def test_ranks_and_sharding_only_split_the_work():
     assert "the same" in launch("-m", "tests.optim.test_muon", ranks=3, cwd=ROOT)
 
@@ -99,7 +128,10 @@ if __name__ == "__main__":
     group, names = connect(), optim.hidden_matrices(scenarios.bert_trainer(Group()).model)
     for buffers.BUCKET_ELEMENTS in (2000, 1 << 20):  # parts that cut through matrices, and a rank with few of them
         for zero in (False, True):
-            # Newton-Schulz magnifies the rounding of a gradient's smallest singular values.
-            scenarios.ranks_only_split_the_work(group, optim.Muon(3e-3, matrices=names, epsilon=1e-4), 1e-3, zero=zero)
+            for rational in (False, True):
+                # Both methods magnify the rounding of a gradient's smallest singular values. `rational`'s
+                # kernel also rounds to 16-bit integers.
+                optimizer = optim.Muon(3e-3, matrices=names, epsilon=1e-4, rational=rational)
+                scenarios.ranks_only_split_the_work(group, optimizer, 5e-3 if rational else 1e-3, zero=zero)
     group.on_root(lambda: print("the same"))
     group.close()

@@ -4,6 +4,7 @@ The shares and bytes are fitted to the steps that were timed on one H100. docs/m
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +14,8 @@ from pretrain.model import ModelConfig
 from pretrain.model.families.table import weight_shapes
 from pretrain.model.flops import attention_flops, necessary_flops
 from pretrain.model.memory import ROOM_FOR_GRAPHS, full_sequences, lasting_bytes, tokens_in, with_gradients
-from pretrain.optim.muon import orthogonalising_flops
+from pretrain.optim.muon import owners
+from pretrain.optim.orthogonal import newton_schulz_flops
 from pretrain.parallel.reducer import sums_well_in
 from pretrain.plan.phase import Phase
 from pretrain.run.micro_batches import micro_batch_count, stated_limit
@@ -95,18 +97,32 @@ class Formula:
 
         update = _UPDATE_BYTES * self.parameters / bandwidth / (self.gpus if self.compute.zero else 1)
         if phase.optimizer.optimizer == "muon":
-            matrices = [each for each in self._shapes if len(each) == 2 and config.vocab_size not in each]
-            update += sum(orthogonalising_flops(*each) for each in matrices) / (OF_MUON * self.gpu.teraflops * 1e12)
+            update += self._muon_seconds
         alone = passes + count * _HOST_SECONDS + update
         return alone if self.gpus == 1 else alone * (1 + FOR_SLOW_RANKS) + self._exchange(passes / count, count)
 
+    @cached_property
+    def _muon_seconds(self) -> float:
+        """Those of the GPU with the largest share, and of the exchanges: fp32 momenta under ZeRO, and bf16 updates."""
+        matrices = [each for each in self._shapes if len(each) == 2 and self.config.vocab_size not in each]
+        shares = Counter[int]()
+        for shape, owner in zip(matrices, owners(matrices, self.gpus), strict=True):
+            shares[owner] += newton_schulz_flops(*shape)
+        sent = sum(map(math.prod, matrices)) * (6 if self.compute.zero else 4)
+        return max(shares.values()) / (OF_MUON * self.gpu.teraflops * 1e12) + sent * self._a_byte
+
+    @property
+    def _a_byte(self) -> float:
+        """The seconds that an all-gather takes for it."""
+        link = min(self.gpu.link, NETWORK) if self.gpus > GPUS_A_NODE else self.gpu.link
+        return (self.gpus - 1) / self.gpus / (link * 1e9)
+
     def _exchange(self, micro_batch_seconds: float, micro_batches: int) -> float:
         """The backward pass hides what it can, but the word table's gradient is only complete at its end."""
-        compute, link = self.compute, min(self.gpu.link, NETWORK) if self.gpus > GPUS_A_NODE else self.gpu.link
+        compute, a_byte = self.compute, self._a_byte
         is_narrow = compute.allreduce_16_bit
         if is_narrow is None:
             is_narrow = sums_well_in(DTYPES[compute.wide_precision], self.gpus)
-        a_byte = (self.gpus - 1) / self.gpus / (link * 1e9)
         gradient = 2 * a_byte * self.parameters * (2 if is_narrow and compute.precision != "fp32" else 4)
         words = gradient * self.config.vocab_size * self.config.embedding_width / self.parameters
         exposed = max(words, gradient - 2 / 3 * micro_batch_seconds) + 10 * math.log2(self.gpus) * _HOP_SECONDS

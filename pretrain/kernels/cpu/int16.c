@@ -1,8 +1,8 @@
-// Linear layers in 16-bit integers, for inference. A vector unit multiplies twice as many of those as of floats.
+// Products in 16-bit integers, for inference and for Muon. A vector unit multiplies twice as many of those as of floats.
 //
 // Each block of DEPTH values in a row has its own scale, which makes its norm NORM. By the Cauchy-Schwarz inequality
 // the product of two blocks then fits 32 bits, whatever their values. The blocks' products are summed in fp32.
-#include "tiles.h"
+#include "int16.h"
 
 #ifndef BF16_ACTIVATIONS
 
@@ -12,12 +12,15 @@
 #define STEP (PAIRS + 1)  // a block, in 32-bit words: its values in pairs, and then its scale
 
 typedef int16_t svec __attribute__((vector_size(2 * LANES)));
-typedef int32_t word __attribute__((may_alias));
 
 // sums + the product of the low halves of a and b + that of their high halves.
 INLINE ivec add_products(ivec sums, ivec a, ivec b) {
 #if defined(USE_AVX512) && defined(__AVX512VNNI__)
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // with the intrinsic, GCC copies every sum
+    return sums;
+#elif defined(USE_AVX512) && defined(__AVX512BW__)
+    sums += (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+    __asm__("" : "+v"(sums));
     return sums;
 #elif defined(USE_AVX2)
     sums += (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
@@ -52,20 +55,22 @@ INLINE void quantize(word *block, const float *x, i64 count) {
     memcpy(block + PAIRS, &scale, sizeof scale);
 }
 
-// In 32-bit words, for a weight of [n, k].
 i64 int16_room(i64 n, i64 k) { return ROUND_UP(n, TILE_COLUMNS) * blocks_of(k) * STEP; }
 
-// Into [n / TILE_COLUMNS, blocks, STEP, TILE_COLUMNS], which starts as zeros.
+// The layout is [n / TILE_COLUMNS, blocks, STEP, TILE_COLUMNS].
 void int16_pack(word *packed, const float *weight, i64 n, i64 k) {
     const i64 blocks = blocks_of(k);
 #pragma omp parallel for
     for (i64 left = 0; left < n; left += TILE_COLUMNS)
-        for (i64 b = 0; b < blocks; b++)
-            for (i64 j = left; j < MIN(n, left + TILE_COLUMNS); j++) {
-                word block[STEP];
-                quantize(block, weight + j * k + b * DEPTH, MIN(DEPTH, k - b * DEPTH));
-                for (int p = 0; p < STEP; p++) packed[left * blocks * STEP + (b * STEP + p) * TILE_COLUMNS + j - left] = block[p];
+        for (i64 b = 0; b < blocks; b++) {
+            word rows[TILE_COLUMNS][STEP];
+            for (i64 j = 0; j < TILE_COLUMNS; j++) {
+                __builtin_prefetch(weight + (left + j) * k + (b + 1) * DEPTH, 0, 2);
+                quantize(rows[j], weight + MIN(left + j, n - 1) * k + b * DEPTH, MIN(DEPTH, k - b * DEPTH));
             }
+            float *panel = (float *)packed + (left * blocks + b * TILE_COLUMNS) * STEP;
+            transpose_into(panel, LANES, TILE_COLUMNS, (const float *)rows, STEP, STEP, TILE_COLUMNS, FP32);
+        }
 }
 
 // `a` is [blocks, TILE_ROWS, STEP] and `b` is [blocks, STEP, TILE_COLUMNS]. It prefetches `blocks * LINES` cache lines.
@@ -92,39 +97,39 @@ INLINE void tile(vec sums[TILE_ROWS][TILE_VECTORS], const word *a, const word *b
     }
 }
 
-// out = x W^T + bias, for x of [m, k]. A row's result depends neither on the other rows nor on the number of threads.
-void int16_linear(float *out, const float *x, const word *packed, const float *bias, i64 m, i64 n, i64 k) {
+void int16_multiply(float *out, i64 pitch, const float *x, const word *packed, const float *bias, i64 k, Rectangle part, int lower) {
     const i64 blocks = blocks_of(k), of_tile = blocks * TILE_ROWS * STEP, of_panel = blocks * STEP * TILE_COLUMNS;
-    const i64 most_rows = MAX(1, CACHED_FLOATS * 3 / 4 / of_tile) * TILE_ROWS;
-#pragma omp parallel if (m * n * k > 1 << 20)
-    {
-        const Rectangle mine = my_rectangle(m, n);
-        const i64 parts = MAX(1, (mine.rows + most_rows - 1) / most_rows);
-        const i64 at_once = ROUND_UP((mine.rows + parts - 1) / parts, TILE_ROWS), right = mine.left + mine.columns;
-        word *room = (word *)floats(MAX(1, at_once / TILE_ROWS) * of_tile);
-        for (i64 top = mine.top; top < mine.top + mine.rows && mine.columns; top += at_once) {
-            const i64 rows = MIN(at_once, mine.top + mine.rows - top);
-            for (i64 i = 0; i < ROUND_UP(rows, TILE_ROWS); i++)
-                for (i64 b = 0; b < blocks; b++)
-                    quantize(room + i / TILE_ROWS * of_tile + (b * TILE_ROWS + i % TILE_ROWS) * STEP,
-                             x + (top + MIN(i, rows - 1)) * k + b * DEPTH, MIN(DEPTH, k - b * DEPTH));
-            for (i64 left = mine.left; left < right; left += TILE_COLUMNS) {
-                const word *panel = packed + left * blocks * STEP;
-                for (i64 i = 0; i < rows; i += TILE_ROWS) {
-                    vec sums[TILE_ROWS][TILE_VECTORS] = {0};
-                    const i64 fetched = MIN(i / TILE_ROWS * blocks * LINES * 16, of_panel - blocks * LINES * 16);
-                    for (i64 r = i; r < MIN(rows, i + TILE_ROWS); r++)
-                        for (int v = 0; v < TILE_COLUMNS; v += 16) __builtin_prefetch(out + (top + r) * n + left + v, 1, 2);
-                    tile(sums, room + i / TILE_ROWS * of_tile, panel, blocks, (const char *)(panel + of_panel + fetched));
-                    for (i64 r = i; r < MIN(rows, i + TILE_ROWS); r++)
-                        FOR_ROW(MIN(TILE_COLUMNS, right - left),
-                            const vec sum = sums[r - i][j / LANES];
-                            store(out + (top + r) * n + left + j, bias ? sum + load(bias + left + j, w) : sum, w));
-                }
+    const i64 most_rows = MAX(1, CACHED_FLOATS * 3 / 4 / of_tile) * TILE_ROWS, parts = MAX(1, (part.rows + most_rows - 1) / most_rows);
+    const i64 at_once = ROUND_UP((part.rows + parts - 1) / parts, TILE_ROWS), right = part.left + part.columns;
+    word *room = (word *)floats(MAX(1, at_once / TILE_ROWS) * of_tile);
+    for (i64 top = part.top; top < part.top + part.rows && part.columns; top += at_once) {
+        const i64 rows = MIN(at_once, part.top + part.rows - top);
+        for (i64 i = 0; i < ROUND_UP(rows, TILE_ROWS); i++)
+            for (i64 b = 0; b < blocks; b++)
+                quantize(room + i / TILE_ROWS * of_tile + (b * TILE_ROWS + i % TILE_ROWS) * STEP,
+                         x + (top + MIN(i, rows - 1)) * k + b * DEPTH, MIN(DEPTH, k - b * DEPTH));
+        for (i64 left = part.left; left < right; left += TILE_COLUMNS) {
+            const word *panel = packed + left * blocks * STEP;
+            for (i64 i = lower ? MAX(0, left - top) / TILE_ROWS * TILE_ROWS : 0; i < rows; i += TILE_ROWS) {
+                vec sums[TILE_ROWS][TILE_VECTORS] = {0};
+                const i64 fetched = MIN(i / TILE_ROWS * blocks * LINES * 16, of_panel - blocks * LINES * 16);
+                for (i64 r = i; r < MIN(rows, i + TILE_ROWS); r++)
+                    for (int v = 0; v < TILE_COLUMNS; v += 16) __builtin_prefetch(out + (top + r) * pitch + left + v, 1, 2);
+                tile(sums, room + i / TILE_ROWS * of_tile, panel, blocks, (const char *)(panel + of_panel + fetched));
+                for (i64 r = i; r < MIN(rows, i + TILE_ROWS); r++)
+                    FOR_ROW(MIN(TILE_COLUMNS, right - left),
+                        const vec sum = sums[r - i][j / LANES];
+                        store(out + (top + r) * pitch + left + j, bias ? sum + load(bias + left + j, w) : sum, w));
             }
         }
-        free(room);
     }
+    free(room);
+}
+
+// out = x W^T + bias, for x of [m, k]. A row's result depends neither on the other rows nor on the number of threads.
+void int16_linear(float *out, const float *x, const word *packed, const float *bias, i64 m, i64 n, i64 k) {
+#pragma omp parallel if (m * n * k > 1 << 20)
+    int16_multiply(out, n, x, packed, bias, k, my_rectangle(m, n), 0);
 }
 
 #endif

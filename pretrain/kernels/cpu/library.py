@@ -28,6 +28,8 @@ class Kernels:
         # torch's BLAS on x86 is MKL. On AMD it leaves AVX-512 unused, and is slow on thin products.
         self.is_intel = "GenuineIntel" in build.processor()
         self.bf16_unit = asked == "bf16-unit" or (asked != "no-bf16-unit" and has_bf16_unit())
+        # On Intel, oneDNN has AMX, which is several times as fast as the instruction that our products use.
+        self.own_bf16_products = self.own_products and not self.is_intel and bool(self._library.has_pair_products())
 
     def call(self, name: str, *arguments: Tensor | int | float | None) -> int:
         """Tensors go as pointers, ints as int64 and floats as doubles, so each must be of the C parameter's kind.

@@ -1,7 +1,7 @@
 // Matrix products of any size. Operands are cut into blocks for the cache, and rounded to 16 bits when asked.
 #include "tiles.h"
 
-#ifndef BF16_ACTIVATIONS  // in that build torch does the products
+#ifndef BF16_ACTIVATIONS  // that build has matmul_bf16.c
 
 #define BLOCK_ROWS 48
 #define BLOCK_DEPTH (LANES == 16 ? MOST_DEPTH : 256)  // CPUs with AVX-512 have the larger L2 cache

@@ -18,6 +18,9 @@ static inline int omp_get_max_threads(void) { return 1; }
 #if defined(__AVX512F__)
 #define LANES 16
 #define USE_AVX512
+#ifdef __AVX512BF16__
+#define USE_BF16_UNIT
+#endif
 #elif defined(__AVX2__)
 #define LANES 8
 #define USE_AVX2
@@ -167,14 +170,32 @@ INLINE vec rounded(vec x, int format) {
 #endif
 }
 
+INLINE uvec widened(hvec bits) {
+#ifdef USE_AVX512
+    return (uvec)_mm512_cvtepu16_epi32((__m256i)bits);  // GCC would convert each half apart
+#else
+    return __builtin_convertvector(bits, uvec);
+#endif
+}
+
 INLINE vec load_bf16(const bf16 *p, int w) {
     hvec bits = {0};
     memcpy(&bits, p, w * sizeof(bf16));
-    return (vec)(__builtin_convertvector(bits, uvec) << 16);
+    return (vec)(widened(bits) << 16);
 }
 
+#ifdef USE_BF16_UNIT  // which takes denormals for zero
+INLINE hvec to_bf16(vec x) { return (hvec)_mm512_cvtneps_pbh(x); }
+INLINE vec two_to_bf16(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
+#else
+INLINE hvec to_bf16(vec x) { return __builtin_convertvector((uvec)rounded(x, BF16) >> 16, hvec); }
+INLINE vec two_to_bf16(vec first, vec second) {
+    return (union { hvec halves[2]; vec words; }){{to_bf16(first), to_bf16(second)}}.words;
+}
+#endif
+
 INLINE void store_bf16(bf16 *p, vec x, int w) {
-    hvec bits = __builtin_convertvector((uvec)rounded(x, BF16) >> 16, hvec);
+    const hvec bits = to_bf16(x);
     memcpy(p, &bits, w * sizeof(bf16));
 }
 

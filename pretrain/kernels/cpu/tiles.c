@@ -1,20 +1,6 @@
 // Tiles of a matrix product, which stay in registers while their sums are taken.
 #include "tiles.h"
 
-#define LOW(i) (i / 2 + i % 2 * LANES)
-#define HIGH(i) (LOW(i) + LANES / 2)
-
-INLINE void transpose(vec rows[LANES]) {
-    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
-        vec next[LANES];
-        UNROLLED for (int i = 0; i < LANES / 2; i++) {
-            next[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], LOW);
-            next[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], HIGH);
-        }
-        UNROLLED for (int i = 0; i < LANES; i++) rows[i] = next[i];
-    }
-}
-
 Panels pack(float *room, const act *rows, i64 pitch, i64 depth, i64 columns, int format) {
     const i64 stride = panel_stride(depth);
     for (i64 top = 0; top < depth; top += 8)
@@ -46,7 +32,8 @@ static __attribute__((noinline)) void write_edge(const Tile *t, const vec sum[TI
                 if (c.bias) x += load(c.bias + j, w);
                 if (c.resume) x += load(place, w);
                 x = rounded(x, c.format);
-                store(place, c.add ? x + load(place, w) : x, w));
+                if (c.narrow) store(c.narrow + i * c.narrow_pitch + j, x, w);
+                else store(place, c.add ? x + load(place, w) : x, w));
 }
 
 #define EACH_SUM UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++)
@@ -57,15 +44,33 @@ static __attribute__((noinline)) void write_edge(const Tile *t, const vec sum[TI
 #else
 #define MULTIPLY_ADD(sum, a, b) sum += (a) * (b)
 #endif
-#define STEP(p) EACH_SUM MULTIPLY_ADD(sum[i][v], a[i][(p) * across], ((const vec *)b[v])[p])
 
-INLINE void tile(const Tile *t, const int rows, const int vectors, const int by_rows) {
+// The same for words that hold two bf16 values each: sum += the product of the low halves + that of the high halves.
+INLINE vec with_pairs(vec sum, const float *a, vec b) {
+    uint32_t word;
+    memcpy(&word, a, sizeof word);
+    const uvec x = word + (uvec){0}, y = (uvec)b;
+#ifdef USE_BF16_UNIT
+    __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    return sum;
+#else
+    return sum + (vec)(x << 16) * (vec)(y << 16) + (vec)(x & 0xffff0000u) * (vec)(y & 0xffff0000u);
+#endif
+}
+
+#define STEP(p) EACH_SUM {                                                                     \
+        if (paired) sum[i][v] = with_pairs(sum[i][v], a[i] + (p), ((const vec *)b[v])[p]);     \
+        else MULTIPLY_ADD(sum[i][v], a[i][(p) * across], ((const vec *)b[v])[p]);              \
+    }
+
+INLINE void tile(const Tile *t, const int rows, const int vectors, const int by_rows, const int paired) {
     vec sum[TILE_ROWS][TILE_VECTORS];
     const float *a[TILE_ROWS], *b[TILE_VECTORS];
     EACH_SUM {
         sum[i][v] = splat(0), b[v] = t->b.data + v * t->b.stride;
         a[i] = t->a.data + (by_rows ? MIN(i, t->rows - 1) * t->a.down : i);
-        if (v * LANES % 16 == 0) __builtin_prefetch(t->c.data + i * t->c.pitch + v * LANES, 1);
+        if (v * LANES % 16 == 0 && (!paired || t->c.data)) __builtin_prefetch(t->c.data + i * t->c.pitch + v * LANES, 1);
+        if (paired && v * LANES % 32 == 0 && t->c.narrow) __builtin_prefetch(t->c.narrow + i * t->c.narrow_pitch + v * LANES, 1);
     }
     const i64 across = by_rows ? 1 : t->a.across, depth = t->depth;
     Ahead *ahead = t->ahead;
@@ -96,32 +101,41 @@ INLINE void tile(const Tile *t, const int rows, const int vectors, const int by_
     if (c.format == FP16) EACH_SUM sum[i][v] = rounded(sum[i][v], FP16);
     if (c.format == BF16) EACH_SUM sum[i][v] = rounded(sum[i][v], BF16);
     if (c.add) EACH_SUM sum[i][v] += load(c.data + i * c.pitch + v * LANES, LANES);
-    EACH_SUM store(c.data + i * c.pitch + v * LANES, sum[i][v], LANES);
+    if (paired && c.narrow) EACH_SUM store(c.narrow + i * c.narrow_pitch + v * LANES, sum[i][v], LANES);
+    else EACH_SUM store(c.data + i * c.pitch + v * LANES, sum[i][v], LANES);
 }
 
-#define TILES(name, rows, by_rows)                                           \
-    static __attribute__((noinline)) void name(const Tile *t) {              \
-        const i64 vectors = (t->columns + LANES - 1) / LANES;                \
-        if (vectors >= TILE_VECTORS) tile(t, rows, TILE_VECTORS, by_rows);   \
-        else if (vectors <= 1) tile(t, rows, 1, by_rows);                    \
-        else if (vectors == 2) tile(t, rows, 2, by_rows);                    \
-        else tile(t, rows, MIN(3, TILE_VECTORS), by_rows);                   \
+#define TILES(name, rows, ...)                                                   \
+    static __attribute__((noinline)) void name(const Tile *t) {                  \
+        const i64 vectors = (t->columns + LANES - 1) / LANES;                    \
+        if (vectors >= TILE_VECTORS) tile(t, rows, TILE_VECTORS, __VA_ARGS__);   \
+        else if (vectors <= 1) tile(t, rows, 1, __VA_ARGS__);                    \
+        else if (vectors == 2) tile(t, rows, 2, __VA_ARGS__);                    \
+        else tile(t, rows, MIN(3, TILE_VECTORS), __VA_ARGS__);                   \
     }
-TILES(tile_of_rows, TILE_ROWS, 1)
-TILES(tile_of_columns, TILE_ROWS, 0)
-TILES(short_tile_of_rows, 4, 1)
-TILES(short_tile_of_columns, 4, 0)
+TILES(tile_of_rows, TILE_ROWS, 1, 0)
+TILES(tile_of_columns, TILE_ROWS, 0, 0)
+TILES(short_tile_of_rows, 4, 1, 0)
+TILES(short_tile_of_columns, 4, 0, 0)
+#ifdef BF16_ACTIVATIONS
+TILES(tile_of_pairs, TILE_ROWS, 1, 1)
+TILES(short_tile_of_pairs, 4, 1, 1)
+#endif
 
 // Six rows of A stay in the L1 cache while a block of B streams past them from the L2 cache.
-static void product_of_blocks(i64 m, i64 n, i64 k, Matrix a, Panels b, Output c, Ahead *ahead) {
+void product_of_blocks(i64 m, i64 n, i64 k, Matrix a, Panels b, Output c, Ahead *ahead) {
     Tile t = {.a = a, .c = c, .depth = k, .ahead = ahead};
     for (i64 i = 0; i < m; i += t.rows) {
         t.rows = m - i == 7 || m - i == 8 ? 4 : MIN(TILE_ROWS, m - i), t.a.data = a.data + i * a.down;
         void (*run)(const Tile *) = a.across == 1 ? (t.rows > 4 ? tile_of_rows : short_tile_of_rows)
                                                   : (t.rows > 4 ? tile_of_columns : short_tile_of_columns);
+#ifdef BF16_ACTIVATIONS
+        if (b.paired) run = t.rows > 4 ? tile_of_pairs : short_tile_of_pairs;
+#endif
         for (i64 j = 0; j < n; j += TILE_COLUMNS) {
             t.b = panels_from(b, 0, j), t.columns = MIN(TILE_COLUMNS, n - j);
-            t.c.data = c.data + i * c.pitch + j, t.c.bias = c.bias ? c.bias + j : NULL;
+            t.c.data = c.data ? c.data + i * c.pitch + j : NULL, t.c.bias = c.bias ? c.bias + j : NULL;
+            t.c.narrow = c.narrow ? c.narrow + i * c.narrow_pitch + j : NULL;
             run(&t);
         }
     }
@@ -150,3 +164,11 @@ Rectangle my_rectangle(i64 m, i64 n) {
 }
 
 i64 vector_lanes(void) { return LANES; }
+
+i64 has_pair_products(void) {
+#ifdef USE_BF16_UNIT
+    return 1;
+#else
+    return 0;
+#endif
+}

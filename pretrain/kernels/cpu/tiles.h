@@ -16,7 +16,8 @@
 typedef struct { const float *data; i64 down, across; } Matrix;
 
 // The right operand, in panels of LANES columns: (p, j) is data[j / LANES * stride + p * LANES + j % LANES].
-typedef struct { const float *data; i64 stride; } Panels;
+// If it is `paired`, each of its words and of A's holds the bf16 values of two depths, and A lies by rows.
+typedef struct { const float *data; i64 stride; int paired; } Panels;
 
 INLINE i64 panel_stride(i64 depth) { return ROUND_UP(depth * LANES, 32) + 16; }  // an odd number of cache lines
 INLINE i64 panel_room(i64 depth, i64 columns) { return ROUND_UP(columns, LANES) / LANES * panel_stride(depth); }
@@ -24,7 +25,21 @@ INLINE i64 pitch_of(i64 columns) { return ROUND_UP(columns, 16) | 16; }  // rows
 
 // `column` is a multiple of LANES.
 INLINE Panels panels_from(Panels b, i64 row, i64 column) {
-    return (Panels){b.data + column / LANES * b.stride + row * LANES, b.stride};
+    return (Panels){b.data + column / LANES * b.stride + row * LANES, b.stride, b.paired};
+}
+
+#define LOW(i) (i / 2 + i % 2 * LANES)
+#define HIGH(i) (LOW(i) + LANES / 2)
+
+INLINE void transpose(vec rows[LANES]) {
+    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        vec next[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            next[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], LOW);
+            next[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], HIGH);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) rows[i] = next[i];
+    }
 }
 
 // Copy a [depth, columns] matrix, or the transpose of a [columns, depth] one, into `room`, and round it on the way.
@@ -52,11 +67,16 @@ typedef struct {
     int resume;  // it holds an earlier part of this product, which is rounded with the rest
     int format;  // the product is rounded to this
     int add;     // the rounded product is added to what it holds. With a 16-bit format, k must not exceed MOST_DEPTH
+    bf16 *narrow;  // of a paired product: it takes the result in place of `data`
+    i64 narrow_pitch;
 } Output;
 
 // C = A B on the calling thread, for A of [m, k] and B of [k, n]. An A whose columns are contiguous is read up to
 // three elements past their ends. Each element's sum has the same order, however m and n are cut up.
 void product(i64 m, i64 n, i64 k, Matrix a, Panels b, Output c, Ahead *ahead);
+
+// The same for a B that fits the L2 cache.
+void product_of_blocks(i64 m, i64 n, i64 k, Matrix a, Panels b, Output c, Ahead *ahead);
 
 // The same for operands of any size, as they lie in memory.
 void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, Output c);

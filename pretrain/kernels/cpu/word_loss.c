@@ -7,7 +7,7 @@
 
 #include "tiles.h"
 
-#ifndef BF16_ACTIVATIONS  // in that build torch does the products
+#ifndef BF16_ACTIVATIONS  // in that build the products are separate
 
 #define WORDS 192  // in a block
 

@@ -81,10 +81,10 @@ class CpuOps(Ops):
                 outputs, shape = (loss, d_x, d_weight, d_bias), (len(x), *weight.shape)
                 call("word_loss", *outputs, room, x, weight, bias, right, *shape, *numbers)
             return losses.sum(), d_features, d_bias
-        table, room = products.operand(weight), self._room_for(self.logit_rows * len(weight), products.storage)
+        table, room = products.weight(weight), self._room_for(self.logit_rows * len(weight), products.storage)
         for x, right, loss, d_x in parts:
             x = products.operand(x)
-            logits = torch.mm(x, table.t(), out=room[: len(x) * len(table)].view(len(x), -1))
+            logits = products.into(room[: len(x) * len(table)].view(len(x), -1), x, table.t())
             call("cross_entropy", loss, logits, d_bias, bias, right, *logits.shape, *numbers)
             d_x.copy_(products.multiply(logits, table))
             if d_weight is not None:
@@ -92,7 +92,7 @@ class CpuOps(Ops):
         return losses.sum(), d_features, d_bias
 
     def word_logits(self, features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        x, table = self.products.operand(features.contiguous()), self.products.operand(weight)
+        x, table = self.products.operand(features.contiguous()), self.products.weight(weight)
         return self.products.multiply(x, table.t(), bias).float()
 
     def matmul(self, a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -147,7 +147,8 @@ class _Linears(Function):
     @staticmethod
     def forward(ctx: Any, ops: CpuOps, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.ops, ctx.weights, ctx.biases, products = ops, parameters[::2], parameters[1::2], ops.products
-        x, *weights = map(products.operand, (x, *ctx.weights))
+        ctx.sums_in_fp32 = products.storage != x.dtype or (x.dtype != torch.float32 and len(ctx.weights) > 1)
+        x, weights = products.operand(x), [products.weight(weight) for weight in ctx.weights]
         ctx.save_for_backward(x, *weights)
         return tuple(products.multiply(x, weight.t(), bias) for weight, bias in zip(weights, ctx.biases, strict=True))
 
@@ -161,8 +162,12 @@ class _Linears(Function):
             d = products.operand(d)
             if parameter.requires_grad:
                 products.add(gradient_of(parameter), d.t(), x)
-            if ctx.needs_input_grad[1]:
-                d_x = products.multiply(d, weight) if d_x is None else products.add(d_x, d, weight)
+            if not ctx.needs_input_grad[1]:
+                continue
+            if d_x is not None:
+                products.add(d_x, d, weight)
+            else:
+                d_x = products.into(torch.empty(x.shape), d, weight) if ctx.sums_in_fp32 else products.multiply(d, weight)
         return None, d_x, *[None] * (2 * len(weights))
 
 

@@ -26,12 +26,12 @@ def choose_start(settings: OpenSettings) -> None:
         settings.choose("start", "first weights from the text's statistics", why, weight_init="corpus")
 
 
-def choose_optimizer(settings: OpenSettings, config: ModelConfig, origin: Origin | None) -> None:
+def choose_optimizer(settings: OpenSettings, config: ModelConfig, origin: Origin | None, device: torch.device) -> None:
     if settings.are_open("optimizer"):
         name, why = _optimizer(settings.values, config, origin)
         settings.choose("optimizer", name, why, optimizer=name)
     if settings.values["optimizer"] == "muon":
-        settings.fill(**_WITH_MUON, warmup_proportion=0.02)
+        settings.fill(**_WITH_MUON, warmup_proportion=0.02, rational_muon=device.type == "cpu")
 
 
 def _optimizer(values: Values, config: ModelConfig, origin: Origin | None) -> tuple[str, str]:

@@ -81,7 +81,7 @@ def _settings_2_to_3(settings: Record) -> Record:
             for phase in phases
         ]
     settings |= {"leave_out_splits": False, "leave_out_markup": False, "leave_out_passages": False}
-    settings |= {"whole_special_tokens": False}
+    settings |= {"whole_special_tokens": False, "rational_muon": False}
     return settings | {"interleave_sources": not is_first, "new_sample_order": not is_first}
 
 

@@ -1,4 +1,4 @@
-// Adam in one pass over memory, which also unscales and clips the gradient and leaves it zero for the next step.
+// The optimizers' passes over memory. They also unscale and clip the gradient, and leave it zero for the next step.
 #include "simd.h"
 
 INLINE vec root(vec x) {
@@ -22,5 +22,31 @@ void adam(float *target, const float *weight, float *gradient, float *mean, floa
                 m = pick(magnitude(m) < 1e-30f, splat(0), m), v = pick(v < 1e-36f, splat(0), v);
                 store(target + at, load(weight + at, w) * w_keep - step * m / (root(v) * v_boost + eps), w);
                 store(mean + at, m, w); store(square + at, v, w); store(gradient + at, splat(0), w));
+    }
+}
+
+// Muon's first pass, which replaces the gradient by its Nesterov momentum.
+void nesterov(float *gradient, float *momentum, i64 count, double gain, double beta) {
+    const float g_gain = gain, keep = beta, rest = 1 - beta;
+#pragma omp parallel if (count > 1 << 15)
+    {
+        i64 from, to;
+        share(count, 16, &from, &to);
+        FOR_ROW(to - from, const i64 at = from + j;
+                const vec g = load(gradient + at, w) * g_gain * rest, m = load(momentum + at, w) * keep + g;
+                store(momentum + at, m, w); store(gradient + at, m * keep + g, w));
+    }
+}
+
+// Its last: weight = keep * weight - rate * direction.
+void descend(float *weight, float *direction, i64 count, double keep, double rate) {
+    const float w_keep = keep, step = rate;
+#pragma omp parallel if (count > 1 << 15)
+    {
+        i64 from, to;
+        share(count, 16, &from, &to);
+        FOR_ROW(to - from, const i64 at = from + j;
+                store(weight + at, load(weight + at, w) * w_keep - step * load(direction + at, w), w);
+                store(direction + at, splat(0), w));
     }
 }

@@ -28,12 +28,13 @@ INLINE void combine(float *out, i64 n, float x_gain, const float *x, float y_gai
         FOR_ROW(n, store(out + at + j, x_gain * load(x + at + j, w) + y_gain * load(y + at + j, w), w));
 }
 
-typedef struct { float a, b, c, keep, rate; i64 rounds; } Settings;
+typedef struct { float a, b, c; i64 rounds; } Settings;
 
-static void update(float *weight, const float *x, i64 rows, i64 columns, Settings s) {
+static void orthogonalise(float *matrix, i64 rows, i64 columns, Settings s) {
     const i64 n = MIN(rows, columns), k = MAX(rows, columns), pitch = pitch_of(n), wide = rows <= columns;
+    float *room = floats(4 * n * pitch + n * k), *gram = room, *factor = gram + n * pitch, *all = factor + n * pitch, *spare = all + n * pitch;
+    const float *x = memcpy(spare + n * pitch, matrix, n * k * sizeof(float));
     const Matrix upright = {x, columns, 1}, turned = {x, 1, columns};
-    float *room = floats(4 * n * pitch), *gram = room, *factor = gram + n * pitch, *all = factor + n * pitch, *spare = all + n * pitch;
     symmetric_product(gram, n, k, wide ? upright : turned, wide ? turned : upright);
     double trace = 0;
     for (i64 i = 0; i < n; i++) trace += gram[i * pitch + i];
@@ -52,22 +53,17 @@ static void update(float *weight, const float *x, i64 rows, i64 columns, Setting
         }
     }
 
-    combine(all, n, -s.rate * sqrt(k / trace), all, 0, all);
-    FOR_ROW(rows * columns, store(weight + j, load(weight + j, w) * s.keep, w));
+    combine(all, n, 1 / sqrt(trace), all, 0, all);
     const Matrix square = {all, pitch, 1};
-    multiply(rows, columns, n, wide ? square : upright, wide ? upright : square, (Output){weight, columns, .add = 1});
+    multiply(rows, columns, n, wide ? square : upright, wide ? upright : square, (Output){matrix, columns});
     free(room);
 }
 
-// weight = keep * weight - rate * sqrt(the longer side) * orthogonal(direction), for each row of `matrices`: where one
-// starts in both buffers, its rows and its columns. A matrix stays on one thread, so their count changes no result.
-void muon(float *weights, const float *directions, const i64 *matrices, i64 count, double a, double b, double c,
-          i64 rounds, double keep, double rate) {
+// In place, for each row of `table`: where a matrix starts, its rows and its columns. A matrix stays on one thread, so
+// their count changes no result.
+void newton_schulz(float *matrices, const i64 *table, i64 count, double a, double b, double c, i64 rounds) {
 #pragma omp parallel for schedule(dynamic)
-    for (i64 i = 0; i < count; i++) {
-        const i64 *matrix = matrices + 3 * i;
-        update(weights + matrix[0], directions + matrix[0], matrix[1], matrix[2], (Settings){a, b, c, keep, rate, rounds});
-    }
+    for (i64 i = 0; i < 3 * count; i += 3) orthogonalise(matrices + table[i], table[i + 1], table[i + 2], (Settings){a, b, c, rounds});
 }
 
 #endif
