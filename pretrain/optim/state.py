@@ -59,13 +59,17 @@ class OptimizerState:
         return moments
 
 
-def squared_norms(tensors: list[Tensor]) -> Tensor:
+def squared_norms(tensors: list[Tensor], library: kernels.Kernels | None = None) -> Tensor:
     """[len(tensors)] in float64, of one-dimensional tensors."""
     if tensors[0].device.type != "cpu":
         return torch.stack(torch._foreach_norm(tensors)).double().square()
     # The CPU's norm adds in fp32 from end to end, and loses digits over millions of elements. Short rows avoid that.
     totals = []
     for tensor in tensors:
+        if library is not None:
+            library.call("sums_of_squares", sums := tensor.new_empty(-(-len(tensor) // 4096)), tensor, len(tensor), 4096)
+            totals.append(sums.sum(dtype=torch.float64))
+            continue
         whole = len(tensor) - len(tensor) % 1024
         rows = torch.cat([tensor[:whole].view(-1, 1024).norm(dim=1), tensor[whole:]]).double()
         totals.append(rows.dot(rows))

@@ -187,7 +187,8 @@ class Trainer:
             raise ValueError(f"the learning rate must be finite and not negative, not {learning_rate}")
 
         # Each rank squares its own part, so all get the same norm. `tolist` is the step's only wait for a GPU.
-        squares = squared_norms([self.buffers.gradients[part] for part in self.buffers.parts]).sum(0, keepdim=True)
+        own_parts = [self.buffers.gradients[part] for part in self.buffers.parts]
+        squares = squared_norms(own_parts, self.optimizer_state.kernels).sum(0, keepdim=True)
         shortage, own = self._shortage, torch.cat([squares, self._losses]).tolist()
         short, filled, square, *losses = self.group.sum([bool(shortage.message), self._filled, *own])
         if short:

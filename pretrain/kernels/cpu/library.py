@@ -20,6 +20,7 @@ class Kernels:
 
     def __init__(self, target: str | None = None) -> None:
         self._target, self._library = target, build.compiled(target)
+        self._bf16_libraries: dict[bool, ctypes.CDLL] = {}
         self._library.word_loss_room.restype = self._library.int16_room.restype = ctypes.c_int64
         self.lanes: int = self._library.vector_lanes()
         asked = os.environ.get("PRETRAIN_KERNELS")
@@ -51,9 +52,11 @@ class Kernels:
         result: int = getattr(library, name)(*values)
         return result
 
-    @functools.cached_property
+    @property
     def _bf16_library(self) -> ctypes.CDLL:
-        return build.compiled(self._target, "-DBF16_ACTIVATIONS")
+        if (own := self.own_bf16_products) not in self._bf16_libraries:
+            self._bf16_libraries[own] = build.compiled(self._target, "-DBF16_ACTIVATIONS", *["-DPAIRED"] * own)
+        return self._bf16_libraries[own]
 
 
 def has_bf16_unit() -> bool:

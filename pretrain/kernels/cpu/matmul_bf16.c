@@ -2,18 +2,13 @@
 //
 // A 32-bit word holds the values of two consecutive depths, so the tiles are those of fp32 at half the depth. B is
 // rounded while it is packed, so weights need no 16-bit copy, and sums are added to an fp32 gradient as they are.
-#include "tiles.h"
+#include "pairs.h"
 
 #ifdef BF16_ACTIVATIONS
 
-#define BLOCK_ROWS 48
-#define BLOCK_DEPTH (2 * MOST_DEPTH)
-
-// A `Matrix` of bf16 or of floats.
-typedef struct { const char *data; i64 down, across, size; } Operand;
+#define BLOCK_ROWS 96
 
 INLINE Operand from(Operand x, i64 row, i64 column) { return x.data += (row * x.down + column * x.across) * x.size, x; }
-INLINE i64 words(i64 depth) { return (depth + 1) / 2; }
 
 // Part `part` of `parts` of a [rows, columns] block.
 INLINE void foresee_block(Ahead *ahead, Operand x, i64 rows, i64 columns, i64 part, i64 parts) {
@@ -65,12 +60,11 @@ INLINE Panels pack_as(float *room, Operand b, i64 depth, i64 columns, const i64 
     return (Panels){room, stride, .paired = 1};
 }
 
-static Panels block_of_b(float *room, Operand b, i64 depth, i64 columns) {
+Panels right_pairs(float *room, Operand b, i64 depth, i64 columns) {
     return b.size == sizeof(bf16) ? pack_as(room, b, depth, columns, sizeof(bf16)) : pack_as(room, b, depth, columns, sizeof(float));
 }
 
-// A is bf16. Its rows are read where they lie, if they are whole words.
-static Matrix block_of_a(float *room, Operand a, i64 rows, i64 depth) {
+Matrix left_pairs(float *room, Operand a, i64 rows, i64 depth) {
     if (a.across == 1 && a.down % 2 == 0 && depth % 2 == 0) return (Matrix){(const float *)a.data, a.down / 2, 1};
     const i64 pitch = pitch_of(words(depth));
     for (i64 p = 0; p < depth; p += 2 * LANES)
@@ -88,7 +82,8 @@ static Matrix block_of_a(float *room, Operand a, i64 rows, i64 depth) {
 static void multiply_pairs(i64 m, i64 n, i64 k, Operand a, Operand b, Output c) {
     static _Thread_local float *room_a, *room_b;
     if (!room_a) room_a = floats(BLOCK_ROWS * pitch_of(MOST_DEPTH)), room_b = floats(2 * CACHED_FLOATS);
-    const i64 passes = (k - 1) / BLOCK_DEPTH + 1, most_depth = ROUND_UP((k + passes - 1) / passes, 2 * LANES);
+    const i64 deepest = a.across == 1 ? 2 * MOST_DEPTH : MOST_DEPTH;  // more columns of A would evict each other
+    const i64 passes = (k - 1) / deepest + 1, most_depth = ROUND_UP((k + passes - 1) / passes, 2 * LANES);
     const i64 blocks = (n * MAX(words(most_depth), 64) - 1) / CACHED_FLOATS + 1;
     const i64 most_columns = ROUND_UP((n + blocks - 1) / blocks, TILE_COLUMNS), row_blocks = (m - 1) / BLOCK_ROWS + 1;
     float *sums = c.narrow && passes > 1 ? floats(m * most_columns) : NULL;
@@ -96,10 +91,10 @@ static void multiply_pairs(i64 m, i64 n, i64 k, Operand a, Operand b, Output c) 
         for (i64 p = 0; p < k; p += most_depth) {
             const i64 columns = MIN(most_columns, n - j), depth = MIN(most_depth, k - p);
             const i64 next_p = p + depth < k ? p + depth : 0, next_j = next_p ? j : j + columns;
-            const Panels panels = block_of_b(room_b, from(b, p, j), depth, columns);
+            const Panels panels = right_pairs(room_b, from(b, p, j), depth, columns);
             for (i64 block = 0; block < row_blocks; block++) {
                 const i64 i = block * BLOCK_ROWS, rows = MIN(BLOCK_ROWS, m - i), next_i = i + rows < m ? i + rows : 0;
-                const i64 late = MIN(row_blocks, 6), part = block - (row_blocks - late);
+                const i64 late = MIN(row_blocks, 3), part = block - (row_blocks - late);
                 Ahead ahead = {0};
                 if (next_j < n && part >= 0)
                     foresee_block(&ahead, from(b, next_p, next_j), MIN(most_depth, k - next_p), MIN(most_columns, n - next_j), part, late);
@@ -108,7 +103,7 @@ static void multiply_pairs(i64 m, i64 n, i64 k, Operand a, Operand b, Output c) 
                 if (c.data) out.data = c.data + i * c.pitch + j, out.pitch = c.pitch;
                 if (sums) out.data = sums + i * most_columns, out.pitch = most_columns;
                 if (c.narrow && !next_p) out.narrow = c.narrow + i * c.narrow_pitch + j, out.narrow_pitch = c.narrow_pitch;
-                product_of_blocks(rows, columns, words(depth), block_of_a(room_a, from(a, i, p), rows, depth), panels, out, &ahead);
+                product_of_blocks(rows, columns, words(depth), left_pairs(room_a, from(a, i, p), rows, depth), panels, out, &ahead);
             }
         }
     free(sums);

@@ -50,3 +50,13 @@ void descend(float *weight, float *direction, i64 count, double keep, double rat
                 store(direction + at, splat(0), w));
     }
 }
+
+// sums[i] is that of the squares of x's i-th `length` values. Adding them all in fp32 would lose digits.
+void sums_of_squares(float *sums, const float *x, i64 count, i64 length) {
+#pragma omp parallel for schedule(static) if (count > 1 << 16)
+    for (i64 at = 0; at < count; at += length) {
+        vec sum = splat(0), other = sum;  // two running sums, to halve the chain of dependencies
+        FOR_ROW(MIN(length, count - at), const vec v = load(x + at + j, w), next = other + v * v; other = sum, sum = next);
+        sums[at / length] = total(sum + other);
+    }
+}

@@ -147,7 +147,7 @@ class _Linears(Function):
     @staticmethod
     def forward(ctx: Any, ops: CpuOps, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.ops, ctx.weights, ctx.biases, products = ops, parameters[::2], parameters[1::2], ops.products
-        ctx.sums_in_fp32 = products.storage != x.dtype or (x.dtype != torch.float32 and len(ctx.weights) > 1)
+        ctx.sums_in_fp32 = products.storage != torch.float32 and (x.dtype == torch.float32 or len(ctx.weights) > 1)
         x, weights = products.operand(x), [products.weight(weight) for weight in ctx.weights]
         ctx.save_for_backward(x, *weights)
         return tuple(products.multiply(x, weight.t(), bias) for weight, bias in zip(weights, ctx.biases, strict=True))
