@@ -1,5 +1,6 @@
 """Fine-tuning against Hugging Face's `Trainer`, and pair scoring against a stock loop, in CPU seconds on one thread.
 
+python -m benchmarks.finetune classes --train TRAIN.tsv --test TEST.tsv [--model NAME] [--turns 2]
 python -m benchmarks.finetune tags --train TRAIN.tsv --test TEST.tsv [--model NAME] [--turns 2]
 python -m benchmarks.finetune answers --train TRAIN.json --test TEST.json [--model NAME] [--turns 2]
 python -m benchmarks.finetune pairs --pairs BLIMP/ [--model NAME] [--samples 1340] [--turns 2]
@@ -8,6 +9,7 @@ The two sides take turns, so that changes in the machine's load affect both equa
 """
 
 import argparse
+import csv
 import json
 import os
 import statistics
@@ -22,7 +24,8 @@ from typing import Any
 import torch
 
 TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
-TRAINERS = {"Trainer": {}, "Trainer, grouped by length": {"train_sampling_strategy": "group_by_length"}}
+GROUPED = {"train_sampling_strategy": "group_by_length"}
+TRAINERS = {"Trainer": {}, "Trainer, grouped by length": GROUPED, "Trainer, grouped, bf16": GROUPED | {"bf16": True}}
 
 
 def ours(options: argparse.Namespace) -> dict[str, float]:
@@ -31,14 +34,20 @@ def ours(options: argparse.Namespace) -> dict[str, float]:
 
     files = {"train": options.train, "test": options.test}
     result = finetune(options.model, task=options.task, **files, device="cpu", seed=options.seed)
-    f1 = (result.whole_test or {"f1": result.f1})["f1"]
-    return {"f1": f1, "steps": result.steps, "rate": result.learning_rate, "longest": result.max_answer_length or 0}
+    metric = "accuracy" if options.task == "classes" else "f1"
+    score = (result.whole_test or {metric: getattr(result, metric)})[metric]
+    return {
+        "score": score,
+        "steps": result.steps,
+        "rate": result.learning_rate,
+        "longest": result.max_answer_length or 0,
+    }
 
 
 def stock_trainer(
     model: Any, collator: Any, rows: list[dict[str, Any]], folder: str, options: argparse.Namespace
 ) -> Any:
-    """For the same job: batches of 32 padded to their longest, fused AdamW, fp32, no logging, and no saving."""
+    """For the same job: batches of 32 padded to their longest, fused AdamW, no logging, and no saving."""
     from benchmarks.hf_trainer import HfTrainer, training_arguments
 
     arguments = training_arguments(
@@ -70,7 +79,7 @@ def stock_answers(options: argparse.Namespace) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         collator = transformers.DataCollatorWithPadding(tokenizer)
         steps = stock_trainer(model, collator, rows, scratch, options).train().global_step
-    return {"f1": squad_scores(test, best_answers(model, tokenizer, test, options.longest))["f1"], "steps": steps}
+    return {"score": squad_scores(test, best_answers(model, tokenizer, test, options.longest))["f1"], "steps": steps}
 
 
 def stock_tags(options: argparse.Namespace) -> dict[str, float]:
@@ -104,7 +113,30 @@ def stock_tags(options: argparse.Namespace) -> dict[str, float]:
         [[tags[tag] for tag in row[own != -100]] for row, own in zip(table, labels, strict=True)]
         for table in (labels, logits.argmax(2))
     )
-    return {"f1": seqeval.metrics.f1_score(truth, guesses), "steps": steps}
+    return {"score": seqeval.metrics.f1_score(truth, guesses), "steps": steps}
+
+
+def stock_classes(options: argparse.Namespace) -> dict[str, float]:
+    import transformers
+
+    def encode(path: Path) -> list[dict[str, Any]]:
+        with path.open(newline="") as file:
+            rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+        return [dict(tokenizer(row["sentence"], truncation=True)) | {"labels": int(row["label"])} for row in rows]
+
+    transformers.set_seed(options.seed)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    train, test = encode(options.train), encode(options.test)
+    classes = 1 + max(row["labels"] for row in train)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=classes)
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer = stock_trainer(model, transformers.DataCollatorWithPadding(tokenizer), train, scratch, options)
+        steps = trainer.train().global_step
+        logits, labels, _ = trainer.predict(test)
+    return {"score": float((logits.argmax(1) == labels).mean()), "steps": steps}
+
+
+STOCK = {"classes": stock_classes, "tags": stock_tags, "answers": stock_answers}
 
 
 def one_side(options: argparse.Namespace) -> None:
@@ -118,12 +150,15 @@ def one_side(options: argparse.Namespace) -> None:
 
         from benchmarks import hf_trainer  # noqa: F401
     started = time.process_time()
-    result = (ours if options.side == "pretrain" else stock_tags if options.task == "tags" else stock_answers)(options)
+    result = (ours if options.side == "pretrain" else STOCK[options.task])(options)
     print(json.dumps(result | {"work": time.process_time() - started, "process": time.process_time()}))
 
 
 def fine_tunes(options: argparse.Namespace) -> None:
-    runs: dict[str, list[dict[str, float]]] = {side: [] for side in ("pretrain", *TRAINERS)}
+    from pretrain.kernels.cpu.library import has_bf16_unit
+
+    peers = [side for side, settings in TRAINERS.items() if has_bf16_unit() or "bf16" not in settings]
+    runs: dict[str, list[dict[str, float]]] = {side: [] for side in ("pretrain", *peers)}
     for seed in range(options.turns):
         for side, done in runs.items():
             same = [f"--{name}={run[name]}" for run in runs["pretrain"][:1] for name in ("rate", "longest")]
@@ -134,10 +169,15 @@ def fine_tunes(options: argparse.Namespace) -> None:
             done.append(json.loads(ended.stdout.splitlines()[-1]))
             print(side, done[-1], file=sys.stderr)
     means = {side: {key: statistics.fmean(run[key] for run in done) for key in done[0]} for side, done in runs.items()}
-    print(f"{'':28}{'F1':>6}{'steps':>7}{'work':>18}{'whole process':>18}")
+    print(f"{'':28}{'score':>6}{'steps':>7}{'work':>18}{'whole process':>18}{'spread':>8}")
     for side, mean in means.items():
         times = (f"{mean[key]:.1f} s ({mean[key] / means['pretrain'][key]:.2f}x)" for key in ("work", "process"))
-        print(f"{side:28}{100 * mean['f1']:6.1f}{mean['steps']:7.0f}", *(f"{each:>17}" for each in times))
+        spread = (max(run["work"] for run in runs[side]) - min(run["work"] for run in runs[side])) / mean["work"]
+        print(
+            f"{side:28}{100 * mean['score']:6.1f}{mean['steps']:7.0f}",
+            *(f"{each:>17}" for each in times),
+            f"{spread:7.0%}",
+        )
 
 
 @torch.inference_mode()
@@ -190,7 +230,7 @@ def pairs(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     measures = parser.add_subparsers(required=True)
-    for name, measure in {"tags": fine_tunes, "answers": fine_tunes, "pairs": pairs}.items():
+    for name, measure in (dict.fromkeys(STOCK, fine_tunes) | {"pairs": pairs}).items():
         own = measures.add_parser(name)
         own.set_defaults(measure=measure, task=name, side=None)
         own.add_argument("--model", default=TINY_BERT)
@@ -200,7 +240,7 @@ if __name__ == "__main__":
             own.add_argument("--samples", type=int, default=1340)
             continue
         for flag in ("--train", "--test"):
-            own.add_argument(flag, type=Path, required=True, help="a word, a tab and a tag a line, or SQuAD's JSON")
+            own.add_argument(flag, type=Path, required=True, help="as SST-2's, NCBI-disease's or SQuAD's")
         for flag, kind in (("--side", str), ("--seed", int), ("--rate", float), ("--longest", int)):
             own.add_argument(flag, type=kind, help=argparse.SUPPRESS)
     options = parser.parse_args()

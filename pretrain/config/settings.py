@@ -118,7 +118,8 @@ class ComputeSettings(Section):
     """Compute"""
 
     precision: Noted[Literal["fp16", "bf16", "fp32", "fp8"]] = "fp16"
-    """Of the matrix products; weights stay in fp32. fp8 is bf16 but for the layers' products."""
+    """Of the matrix products; weights stay in fp32. fp8 is bf16 but for the layers' products.
+    Default: fp16 on GPUs and without --data; bf16 on a CPU that has a unit for it, and fp32 on others."""
     loss_scale: Free[float] = Field(default=65536.0, ge=1, le=2.0**100)
     """Where fp16's dynamic loss scale starts."""
     device: Free[Literal["auto", "cpu", "cuda"]] = "auto"

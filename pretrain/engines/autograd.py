@@ -1,6 +1,6 @@
 """An objective's forward and backward passes, through torch's autograd."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 from torch import Tensor
@@ -15,8 +15,19 @@ from pretrain.trainer.precision import backward_context
 class AutogradEngine(Engine):
     def __init__(self, objective: Objective) -> None:
         self.objective, self.parts = objective, len(objective.loss_names)
+        self._is_new_step = True
+
+    def start_step(self) -> None:
+        self._is_new_step = True
 
     def backward(self, batch: Weighted, scale: float) -> Tensor:
+        with ExitStack() as stack:
+            for ops in dict.fromkeys([self.objective.ops, *(ops for _, ops in self.objective.others)]):
+                stack.enter_context(ops.holding_weights(have_changed=self._is_new_step))
+            self._is_new_step = False
+            return self._backward(batch, scale)
+
+    def _backward(self, batch: Weighted, scale: float) -> Tensor:
         return self.passes(Inputs.of(batch.batch, self.objective.device), batch.factors(scale))
 
     def updating(self) -> AbstractContextManager[None]:

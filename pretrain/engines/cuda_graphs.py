@@ -67,7 +67,7 @@ class CudaGraphEngine(AutogradEngine):
         self._on_gradient = on_gradient
         return super().watch(parameters, lambda name: self._on_gradient(name))
 
-    def backward(self, batch: Weighted, scale: float) -> Tensor:
+    def _backward(self, batch: Weighted, scale: float) -> Tensor:
         inputs = Inputs.of(self.objective.pad(batch.batch, batch.is_transient), self.objective.device)
         factors = torch.tensor(batch.factors(scale), pin_memory=True).to(self.objective.device, non_blocking=True)
         tensors = [*inputs.tensors(), factors]

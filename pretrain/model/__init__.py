@@ -5,6 +5,16 @@ from pretrain.model.encoder import Encoder
 from pretrain.model.families.table import build_model, named_config, parse_config
 from pretrain.model.inputs import Inputs
 from pretrain.model.ops.reference import Ops
-from pretrain.model.ops_choice import choose_ops
+from pretrain.model.ops_choice import choose_ops, fastest_precision
 
-__all__ = ["Encoder", "Inputs", "ModelConfig", "Ops", "build_model", "choose_ops", "named_config", "parse_config"]
+__all__ = [
+    "Encoder",
+    "Inputs",
+    "ModelConfig",
+    "Ops",
+    "build_model",
+    "choose_ops",
+    "fastest_precision",
+    "named_config",
+    "parse_config",
+]

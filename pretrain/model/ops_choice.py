@@ -2,6 +2,7 @@
 
 import logging
 import os
+from typing import Literal
 
 import torch
 
@@ -19,6 +20,18 @@ log = logging.getLogger(__name__)
 
 # Where these hold for all ranks, plain torch was asked for or is the documented path.
 _ASKED, _NO_COMPILE, _UNSUITED = "PRETRAIN_KERNELS is 0", "--no-compile", "the GPU is older than Ampere"
+_NARROWEST_FOR_BF16 = 128  # the narrowest model whose gain has been measured
+
+
+def fastest_precision(config: ModelConfig, device: torch.device, group: Group) -> Literal["fp16", "bf16", "fp32"]:
+    """Collective. For training. A CPU only emulates 16 bits, unless it has a bf16 unit and our kernels run on it."""
+    if device.type == "cuda":
+        return "fp16"
+    if not config.on_fast_path or config.hidden_size < _NARROWEST_FOR_BF16:
+        return "fp32"
+    group.on_root(lambda: bool(kernels.load(torch.bfloat16)))  # rank 0 builds them for the ranks that share its cache
+    library = kernels.load(torch.bfloat16)
+    return "bf16" if all(group.gather(library is not None and library.bf16_unit)) else "fp32"
 
 
 def choose_ops(

@@ -67,7 +67,9 @@ def squared_norms(tensors: list[Tensor], library: kernels.Kernels | None = None)
     totals = []
     for tensor in tensors:
         if library is not None:
-            library.call("sums_of_squares", sums := tensor.new_empty(-(-len(tensor) // 4096)), tensor, len(tensor), 4096)
+            library.call(
+                "sums_of_squares", sums := tensor.new_empty(-(-len(tensor) // 4096)), tensor, len(tensor), 4096
+            )
             totals.append(sums.sum(dtype=torch.float64))
             continue
         whole = len(tensor) - len(tensor) % 1024

@@ -255,6 +255,7 @@ def _choose_for_the_text(
     learning.choose_optimizer(settings, config, origin, hardware.device)
     learning.choose_rate(settings, config.hidden_size, steps)
     learning.choose_softmax(settings, config, hardware.device)
+    learning.choose_precision(settings, config, hardware.device, group)
     if all(isinstance(source, ShardSamples) for blend in blends for source in blend.sources):
         task.leave_masks_to_shards(settings)
 

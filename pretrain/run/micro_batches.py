@@ -3,7 +3,7 @@
 import math
 
 from pretrain.config.settings import BatchSettings
-from pretrain.model import Inputs
+from pretrain.model import Inputs, ModelConfig
 from pretrain.model.memory import tokens_that_fit
 from pretrain.objectives import Objective
 from pretrain.parallel import Group
@@ -31,10 +31,14 @@ def micro_batch_count(batch: BatchSettings, samples: int, limit: int, ranks: int
     return min(max(batch.gradient_accumulation_steps or 1, math.ceil(share / limit)), max(share, _MOST_EMPTY))
 
 
+def tokens_on_cpu(config: ModelConfig) -> int:
+    return 4096 if config.hidden_size <= 256 else 2048  # more is no faster
+
+
 def _tokens(length: int, objective: Objective, group: Group, graphs: bool) -> int:
     model, ops = objective.model, objective.ops
     if objective.device.type == "cpu":
-        return 4096 if model.config.hidden_size <= 256 else 2048  # more is no faster
+        return tokens_on_cpu(model.config)
 
     def forward(inputs: Inputs) -> None:
         with objective.forward_context():

@@ -71,5 +71,7 @@ def _ops(compute: ComputeSettings, config: ModelConfig, device: torch.device, gr
     least, instead = {"bf16": ((8, 0), "fp16"), "fp8": ((8, 9), "bf16 or fp16")}.get(precision, ((0, 0), ""))
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < least:
         raise UserError(f"the {torch.cuda.get_device_name(device)} has no {precision}: use --precision {instead}")
+    if device.type == "cuda" and precision == "fp32":  # as in a run that began on a CPU
+        log.info("In fp32 the GPU uses neither its tensor cores nor the fused kernels: --precision fp16 is far faster")
     ops = choose_ops(config, device, DTYPES[compute.wide_precision], group, compile=compute.compile)
     return with_fp8(ops) if precision == "fp8" else ops

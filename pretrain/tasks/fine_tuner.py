@@ -13,7 +13,7 @@ from torch import nn
 
 from pretrain import optim
 from pretrain.errors import DivergedError, UserError
-from pretrain.model import choose_ops
+from pretrain.model import choose_ops, fastest_precision
 from pretrain.optim.schedules import rate_for_width
 from pretrain.parallel import Group
 from pretrain.tasks.metrics import Statistics
@@ -47,7 +47,7 @@ class FineTuner:
         self.steps = math.ceil(settings.epochs * rows / settings.global_batch_size)
         if self.steps and settings.global_batch_size > max(4096, 10 * rows):
             raise UserError(f"--global-batch-size {settings.global_batch_size} is over ten times the {rows:,} examples")
-        self.precision: Precision = settings.precision or ("fp16" if device.type == "cuda" else "fp32")
+        self.precision: Precision = settings.precision or fastest_precision(start.config, device, group)
         self.default_rate = rate_for_width(task.head.rate_at_128, start.config.hidden_size)
         self._ops = {
             each: choose_ops(start.config, device, DTYPES[each], group)

@@ -88,7 +88,7 @@ class TaskSettings(LabelledDataSettings):
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Default: the model's own."""
     precision: Literal["fp16", "bf16", "fp32"] | None = None
-    """Of the matrix products; a CPU scores in fp32. Default: fp16 on GPUs, fp32 on CPUs."""
+    """Of the matrix products; a CPU scores in fp32. Default: fp16 on GPUs, and bf16 or fp32 on CPUs."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the new head's weights, the order of examples and dropout."""
     seeds: int = Field(default=1, ge=1, le=1000)

@@ -25,6 +25,10 @@ class Engine(ABC):
         trainer has seeded.
         """
 
+    def start_step(self) -> None:
+        """Called before a step's first micro-batch. The weights do not change from then until its update."""
+        return
+
     def reset(self) -> None:
         """Drop recorded CUDA graphs, because the model's configuration or the micro-batch size has changed."""
         return

@@ -162,6 +162,7 @@ class Trainer:
             self.step_scale, self._own_scale = scale, loss_scale is None
             self.buffers.attach_gradients()
             self.model.train()
+            self.engine.start_step()
         elif scale != self.step_scale:
             raise ValueError(f"the loss scale changed from {self.step_scale} to {scale} within one step")
 

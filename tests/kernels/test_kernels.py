@@ -90,7 +90,13 @@ def test_products(library, m, n, k, turn_a, turn_b, add, dtype):
     assert add or torch.equal(out, out.to(dtype).float())
 
 
-@given(sizes, sizes, st.one_of(sizes, st.integers(760, 1700)), *[st.booleans()] * 3, st.sampled_from(["bias", "wide", "add"]))
+@given(
+    sizes,
+    sizes,
+    st.one_of(sizes, st.integers(760, 1700)),
+    *[st.booleans()] * 3,
+    st.sampled_from(["bias", "wide", "add"]),
+)
 def test_products_on_pairs_of_bf16(library, m, n, k, turn_a, turn_b, is_weight, kind):
     """Where the CPU lacks the instruction, portable code stands in for it."""
     if isinstance(library, arm.ArmKernels):
@@ -293,7 +299,9 @@ def test_every_kind_of_product_multiplies_and_adds(native, kind, size):
 def test_the_path_for_a_bf16_unit_is_as_exact_as_emulated_bf16(native, family, dropout, own):
     """Both kinds of product multiply bf16 on any CPU, if slowly. All three drop the same elements."""
     model, batch = make_model(family, dropout), random_batch([150, 7, 33, 1], WORDS, pairs=family == "bert")
-    on_unit, emulated = (CpuOps(changed(native, bf16_unit=unit, own_bf16_products=own), torch.bfloat16) for unit in (True, False))
+    on_unit, emulated = (
+        CpuOps(changed(native, bf16_unit=unit, own_bf16_products=own), torch.bfloat16) for unit in (True, False)
+    )
     assert "bf16 unit" in on_unit.describe() and "bf16 unit" not in emulated.describe()
     (loss, exact), (unit_loss, ours), (_, usual) = (
         gradients(model, ops, batch) for ops in (CpuOps(native), on_unit, emulated)

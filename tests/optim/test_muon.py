@@ -70,7 +70,7 @@ def test_both_methods_treat_singular_values_alike():
     for method, formula in {orthogonal.newton_schulz: five_rounds, orthogonal.rational: two_poles}.items():
         matrices = torch.stack([values, (1 - values**2).sqrt()], 1).diag_embed()
         torch.testing.assert_close(found := method(matrices)[:, 0, 0], formula(values))
-        assert 0.68 < found[values > 0.002].min() and found.max() < 1.21
+        assert found[values > 0.002].min() > 0.68 and found.max() < 1.21
         assert 480 < found[0] / values[0] < 560
 
 
@@ -93,7 +93,9 @@ def test_the_formula(rational, kernels, monkeypatch):
             values = (two_poles if rational else five_rounds)(values / values.norm())
             weight.data -= 0.01 * (decays[name] * weight.data + 0.3 * 40**0.5 * left * values @ right)
     overrides = {"2.weight": {"weight_decay": 3.0}, "6.weight": {"weight_decay": 0.0}}
-    for name, ours in moved_by(network(), momentum=0.9, weight_decay=0.5, overrides=overrides, rational=rational).items():
+    for name, ours in moved_by(
+        network(), momentum=0.9, weight_decay=0.5, overrides=overrides, rational=rational
+    ).items():
         expected = theirs.state_dict()[name].float() - start[name]
         torch.testing.assert_close(ours, expected, atol=1e-4 if rational else 3e-5, rtol=0)
 

@@ -10,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pretrain.errors import UserError
-from pretrain.model import named_config
+from pretrain.kernels.cpu import library
+from pretrain.model import fastest_precision, named_config, parse_config
 from pretrain.parallel import Group
 from pretrain.plan.choices import amount, vocabulary
 from pretrain.plan.resolve import resolve
 from tests.data.corpora import prose, write_documents
 from tests.helpers import SMALL_MODEL, cli, hub_model, launch, metrics, request, shared, weights
+from tests.model.tiny_configs import tiny_config
 from tests.published import TINY_BERT, publish
 
 
@@ -51,7 +53,36 @@ def test_a_new_model_trains_as_fast_2_does(model, tmp_path):
     words = ["".join(rng.choices("abcdefghij", k=6)) for _ in range(5000)]
     text = write_documents(tmp_path / "a.jsonl", [" ".join(rng.choices(words, k=200)) for _ in range(300)])
     flags = ["--data", text, "--model", model, "--vocab-size", 4500, "--max-steps", 40]
-    assert not differing(chosen(*flags), chosen("--config", "fast-2", *flags))
+    faster = differing(chosen(*flags), chosen("--config", "fast-2", *flags, "--precision", "fp8"))
+    assert faster.keys() == {"precision", "rational_muon"} and faster["rational_muon"] == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "flags", "expected"),
+    [
+        ("bf16-unit", "", "bf16"),
+        ("no-bf16-unit", "", "fp32"),
+        ("0", "", "fp32"),
+        ("bf16-unit", "--config classic", "fp16"),
+        ("bf16-unit", "--precision fp16", "fp16"),
+        ("bf16-unit", "--loss-scale 1024", "fp16"),
+        ("bf16-unit", "--engine onnxruntime", "fp32"),
+        ("bf16-unit", "demo", "fp16"),
+    ],
+)
+def test_a_cpu_trains_on_a_users_text_in_its_fastest_precision(kernels, flags, expected, tmp_path, monkeypatch):
+    built = library.load() or pytest.skip("needs a C compiler")
+    monkeypatch.setenv("PRETRAIN_KERNELS", kernels)
+    monkeypatch.setattr(built, "bf16_unit", kernels == "bf16-unit")
+    text = write_documents(tmp_path / "a.jsonl", prose(60))
+    flags = [] if flags == "demo" else ["--data", text, *flags.split()]
+    assert chosen(*flags, "--vocab-size", 400, "--max-steps", 10)["precision"] == expected
+
+
+def test_a_stock_module_is_not_given_bf16_which_it_would_emulate(monkeypatch):
+    monkeypatch.setattr(library.load() or pytest.skip("needs a C compiler"), "bf16_unit", True)
+    configs = [parse_config(tiny_config(case) | {"hidden_size": 128}, case) for case in ("bert", "albert")]
+    assert [fastest_precision(each, torch.device("cpu"), Group()) for each in configs] == ["bf16", "fp32"]
 
 
 @pytest.mark.parametrize("start", ["new", "modern", "bert", "roberta"])

@@ -37,7 +37,7 @@ class DistillSettings(ColumnSettings, ReadingSettings, OneModelSettings):
     learning_rate: PositiveFloat | None = None
     """The peak rate. Default: by the model's width."""
     precision: Literal["fp16", "bf16", "fp32"] | None = None
-    """Of the matrix products. Default: fp16 on GPUs; a CPU trains in fp32, and answers as predict does."""
+    """Of the matrix products. Default: fp16 on GPUs; a CPU trains in bf16 or fp32, and answers as predict does."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the order of the texts, their crops and variants, and dropout."""
 

@@ -13,7 +13,7 @@ from pretrain import optim
 from pretrain.commands.distill import DistillSettings
 from pretrain.commands.distill.student import Imitation
 from pretrain.data.arrays import Ints
-from pretrain.model import choose_ops
+from pretrain.model import choose_ops, fastest_precision
 from pretrain.model.classifier import Classifier
 from pretrain.model.networks import Embedder, Tagger
 from pretrain.optim.schedules import rate_for_width
@@ -75,7 +75,7 @@ def train_student(
 ) -> None:
     network, device, group = student.network.to(machine.device).train(), machine.device, machine.group
     assert isinstance(network, Classifier | Tagger | Embedder)
-    precision: Precision = machine.settings.precision or ("fp16" if device.type == "cuda" else "fp32")
+    precision: Precision = machine.settings.precision or fastest_precision(network.config, device, group)
     ops, longest = choose_ops(network.config, device, DTYPES[precision], group), int(np.diff(texts.offsets).max())
     run = training_runner(network, ops, precision, longest, machine.settings.micro_batch_size, group)
 

@@ -167,7 +167,9 @@ class _Linears(Function):
             if d_x is not None:
                 products.add(d_x, d, weight)
             else:
-                d_x = products.into(torch.empty(x.shape), d, weight) if ctx.sums_in_fp32 else products.multiply(d, weight)
+                d_x = (
+                    products.into(torch.empty(x.shape), d, weight) if ctx.sums_in_fp32 else products.multiply(d, weight)
+                )
         return None, d_x, *[None] * (2 * len(weights))
 
 

@@ -2,6 +2,7 @@
 their fp32 buffers."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.autograd import Function
 
 from pretrain.kernels.gpu import attention, rows
 from pretrain.model.inputs import Layout
+from pretrain.model.ops.narrow_weights import NarrowWeights
 from pretrain.model.ops.reference import Ops, Rotation, gradient_of, run, split_qkv
 
 # Tiles, and the programs that share a sum over rows, are the fastest of a sweep on an H100 at the width of `base`.
@@ -22,24 +24,33 @@ class GpuOps(Ops):
     logit_rows = 8192
     bytes_a_logit = 2
 
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self._narrow = NarrowWeights(dtype)
+
     def describe(self) -> str:
         return "fused GPU kernels with variable-length flash attention"
+
+    def holding_weights(self, have_changed: bool) -> AbstractContextManager[None]:
+        return self._narrow.held(have_changed)
 
     def linear(self, x: Tensor, layer: nn.Linear) -> Tensor:
         return self.linears(x, layer)[0]
 
     def linears(self, x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
         biases = [layer.bias for layer in layers if layer.bias is not None]
-        return (run(_Product, x.to(self.dtype), len(layers), *(layer.weight for layer in layers), *biases),)
+        return (
+            run(_Product, x.to(self.dtype), self._narrow, len(layers), *(layer.weight for layer in layers), *biases),
+        )
 
     def linear_gelu(self, x: Tensor, layer: nn.Linear, gated: bool = False) -> Tensor:
-        return run(_Gelu, run(_Product, x.to(self.dtype), 1, layer.weight), layer.bias, gated)
+        return run(_Gelu, run(_Product, x.to(self.dtype), self._narrow, 1, layer.weight), layer.bias, gated)
 
     def norm(self, x: Tensor, norm: nn.LayerNorm, residual: Tensor | None = None, rate: float = 0.0) -> Tensor:
         return run(_Norm, x, None, residual, norm.weight, norm.bias, norm.eps, rate, self.dtype, False)
 
     def linear_norm(self, x: Tensor, layer: nn.Linear, norm: nn.LayerNorm, residual: Tensor, rate: float) -> Tensor:
-        x = run(_Product, x, 1, layer.weight)
+        x = run(_Product, x, self._narrow, 1, layer.weight)
         return run(_Norm, x, layer.bias, residual, norm.weight, norm.bias, norm.eps, rate, self.dtype, False)
 
     def add_norm(self, x: Tensor, norm: nn.LayerNorm, stream: Tensor, rate: float = 0.0) -> tuple[Tensor, Tensor]:
@@ -57,9 +68,7 @@ class GpuOps(Ops):
     def cross_entropy_and_gradients(
         self, features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: float | Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        words = len(weight)
-        table = weight.new_empty(_ceiling(words, 64) * 64, weight.shape[1], dtype=self.dtype)  # for aligned logits
-        table[:words], table[words:] = weight, 0
+        words, table = len(weight), self._narrow.of([weight], multiple=64)  # for aligned logits
         offsets = F.pad(bias, (0, len(table) - words), value=-1e30)
         losses, d_bias, d_features = bias.new_empty(len(labels)), torch.zeros_like(offsets), torch.empty_like(features)
         chunks = _ceiling(len(labels), self.logit_rows)
@@ -111,22 +120,14 @@ def _bias_gradient(d: Tensor, x: Tensor | None = None, bias: Tensor | None = Non
     return partial.sum(0)
 
 
-def _joined(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    if len(tensors) == 1:
-        return tensors[0].to(dtype)
-    out = tensors[0].new_empty(len(tensors) * len(tensors[0]), *tensors[0].shape[1:], dtype=dtype)
-    torch._foreach_copy_(out.chunk(len(tensors)), tuple(tensors))
-    return out
-
-
 class _Product(Function):
     """`parameters` are `count` weights of one shape, and then their biases or none."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, count: int, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, narrow: NarrowWeights, count: int, *parameters: Tensor) -> Tensor:
         ctx.weights, ctx.biases = parameters[:count], parameters[count:]
-        ctx.save_for_backward(x, weight := _joined(ctx.weights, x.dtype))
-        return F.linear(x, weight, _joined(ctx.biases, x.dtype) if ctx.biases else None)
+        ctx.save_for_backward(x, weight := narrow.of(ctx.weights))
+        return F.linear(x, weight, narrow.of(ctx.biases) if ctx.biases else None)
 
     @staticmethod
     def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:
@@ -134,7 +135,7 @@ class _Product(Function):
         if ctx.biases:
             _add(ctx.biases, _bias_gradient(d).chunk(len(ctx.biases)))
         _add_product(ctx.weights, d, x)
-        return d @ weight, *[None] * (1 + len(ctx.weights) + len(ctx.biases))
+        return d @ weight, *[None] * (2 + len(ctx.weights) + len(ctx.biases))
 
 
 class _Gelu(Function):

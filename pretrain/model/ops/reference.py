@@ -7,6 +7,7 @@ autograd function, and finish writing by the end of its `backward`.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,11 @@ class Ops:
 
     def describe(self) -> str:
         return f"plain torch with {'variable-length flash attention' if self._flash else 'SDPA on length buckets'}"
+
+    def holding_weights(self, have_changed: bool) -> AbstractContextManager[None]:
+        """Around a micro-batch's passes, in which no weight changes. Unless they `have_changed` since the last, what
+        was made of the weights then may be used again."""
+        return nullcontext()
 
     def embed(self, ids: Tensor, table: nn.Embedding) -> Tensor:
         return F.embedding(ids, table.weight)

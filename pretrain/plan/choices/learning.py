@@ -1,14 +1,15 @@
-"""How a run learns: its first weights, its optimizer with its rate, and its softmax."""
+"""How a run learns: its first weights, its optimizer with its rate, its softmax and its precision."""
 
 import math
 
 import torch
 
 from pretrain.config.phases import Values, phases_of
-from pretrain.model import ModelConfig
+from pretrain.model import ModelConfig, fastest_precision
 from pretrain.objectives import objective_named
 from pretrain.objectives.sampled_softmax import SampledMaskedLM
 from pretrain.optim.schedules import rate_for_width
+from pretrain.parallel import Group
 from pretrain.plan.choices.open_settings import OpenSettings
 from pretrain.plan.model_config import Origin
 
@@ -90,3 +91,12 @@ def why_no_sample(values: Values, config: ModelConfig, device: torch.device) -> 
         "on a model that trains through its stock module": not config.on_fast_path,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def choose_precision(settings: OpenSettings, config: ModelConfig, device: torch.device, group: Group) -> None:
+    """Collective. The demo keeps fp16 on a CPU too, to show the loss scale, and so does a run that sets that scale."""
+    is_open = settings.are_open("precision", "loss_scale") and settings.values["engine"] == "torch"
+    if is_open and device.type == "cpu" and any(phase.data for phase in phases_of(settings.values)):
+        precision = fastest_precision(config, device, group)
+        why = "this CPU has a unit for it" if precision == "bf16" else "16 bits would be no faster here"
+        settings.choose("precision", precision, why, precision=precision)

@@ -67,7 +67,9 @@ class Gpu:
         self.memory, self.capability = 80 << 30, (9, 0)
         self.allocated = self.peak = 0
         self.waits = collections.Counter()  # by the product's line
-        self.counts = collections.Counter()  # of kernels, captures, replays and collectives
+        self.counts = collections.Counter()  # of the host's launches, kernels, captures, replays and collectives
+        self.moved = 0  # bytes in the arguments and results of launches. What a graph replays is not counted
+        self.casts = collections.Counter()  # from fp32 to 16 bits, by the address that they read
         self.refuses_waits = False
         self.generator = Generator("cuda")
         self.thread = _Thread()
@@ -108,6 +110,11 @@ class Gpu:
         self.peak = max(self.peak, self.allocated)
         weakref.finalize(storage, self._free, size).atexit = False
         return tensor
+
+    def launch(self, tensors):
+        if not self.thread.graph:
+            self.counts["launches"] += 1
+            self.moved += sum(each.nbytes for each in tensors)
 
     def wait(self, cause):
         """The host stands still until the device has done all its work."""

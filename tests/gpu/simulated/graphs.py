@@ -38,6 +38,7 @@ class Graph:
         if len(self._borrowed) < self._borrowed_count:
             raise RuntimeError("a graph uses memory that has been freed since its capture")
         self.gpu.counts["replays"] += 1
+        self.gpu.launch([])
         with on_the_host():
             for work, arguments in self._steps:
                 work(*arguments)

@@ -159,6 +159,7 @@ def replacements(gpu):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         gpu.counts["kernels"] += 1
         with on_the_host():
+            gpu.launch(tensors_in(*arguments.values()))
             if gpu.thread.graph:
                 gpu.thread.graph.record(_run, executor, arguments)
             else:

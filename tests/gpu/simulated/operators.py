@@ -56,9 +56,19 @@ class Operators(TorchDispatchMode):
             gpu.allocate(each)
             if func.overloadpacket in _UNSET and each.is_floating_point():
                 each.fill_(torch.nan)  # so that reading it shows
-        if graph and (new or written) and func.overloadpacket not in _UNSET and torch.Tag.inplace_view not in func.tags:
-            graph.record(partial(_again, gpu, func), args, kwargs, new)
+        if (new or written) and func.overloadpacket not in _UNSET and torch.Tag.inplace_view not in func.tags:
+            self._count(func, inputs, written, list(new.values()))
+            if graph:
+                graph.record(partial(_again, gpu, func), args, kwargs, new)
         return out
+
+    def _count(self, func, inputs, written, new):
+        """An operator counts as one launch, even one on lists of tensors."""
+        self._gpu.launch(each for each in (*inputs, *new) if each.layout == torch.strided)
+        if func.overloadpacket in {*_COPIES, aten._to_copy}:
+            for source, copy in zip(inputs[len(written) :], written or new, strict=True):
+                if source.dtype == torch.float32 and copy.itemsize == 2:
+                    self._gpu.casts[source.data_ptr()] += 1
 
     def _check_places(self, func, given, inputs, written):
         """CUDA reads a host tensor of no dimensions as a number. Otherwise only copies and indexing take one."""
