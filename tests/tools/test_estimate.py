@@ -13,7 +13,7 @@ from pretrain.errors import UserError
 from pretrain.model.families.table import parse_config
 from pretrain.model.flops import attention_flops, necessary_flops
 from pretrain.model.memory import full_sequences
-from pretrain.optim.muon import orthogonalise, orthogonalising_flops
+from pretrain.optim.orthogonal import newton_schulz, newton_schulz_flops
 from tests.data.corpora import SAMPLES
 from tests.helpers import cli, job_of
 
@@ -100,8 +100,8 @@ def test_the_arithmetic_is_what_torch_counts():
     from torch.utils.flop_counter import FlopCounterMode
 
     with FlopCounterMode(display=False) as counter, torch.device("meta"):
-        orthogonalise(torch.ones(1, 48, 16))
-    assert counter.get_total_flops() == orthogonalising_flops(48, 16)
+        newton_schulz(torch.ones(1, 48, 16))
+    assert counter.get_total_flops() == newton_schulz_flops(48, 16)
     config = parse_config(
         {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 1, "intermediate_size": 64}
     )
