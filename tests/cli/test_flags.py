@@ -94,6 +94,7 @@ def test_help_lists_every_flag(capsys):
         "leave_out_markup",
         "leave_out_passages",
         "whole_special_tokens",
+        "rational_muon",
     }
     assert all(field.description for field in Settings.model_fields.values())
 
