@@ -86,6 +86,7 @@ static void multiply_pairs(i64 m, i64 n, i64 k, Operand a, Operand b, Output c) 
     const i64 passes = (k - 1) / deepest + 1, most_depth = ROUND_UP((k + passes - 1) / passes, 2 * LANES);
     const i64 blocks = (n * MAX(words(most_depth), 64) - 1) / CACHED_FLOATS + 1;
     const i64 most_columns = ROUND_UP((n + blocks - 1) / blocks, TILE_COLUMNS), row_blocks = (m - 1) / BLOCK_ROWS + 1;
+    const i64 most_rows = ROUND_UP((m + row_blocks - 1) / row_blocks, TILE_ROWS);
     float *sums = c.narrow && passes > 1 ? floats(m * most_columns) : NULL;
     for (i64 j = 0; j < n; j += most_columns)
         for (i64 p = 0; p < k; p += most_depth) {
@@ -93,12 +94,12 @@ static void multiply_pairs(i64 m, i64 n, i64 k, Operand a, Operand b, Output c) 
             const i64 next_p = p + depth < k ? p + depth : 0, next_j = next_p ? j : j + columns;
             const Panels panels = right_pairs(room_b, from(b, p, j), depth, columns);
             for (i64 block = 0; block < row_blocks; block++) {
-                const i64 i = block * BLOCK_ROWS, rows = MIN(BLOCK_ROWS, m - i), next_i = i + rows < m ? i + rows : 0;
-                const i64 late = MIN(row_blocks, 3), part = block - (row_blocks - late);
+                const i64 i = block * most_rows, rows = MIN(most_rows, m - i), next_i = i + rows < m ? i + rows : 0;
+                const i64 late = MIN(row_blocks, 4), part = block - (row_blocks - late);
                 Ahead ahead = {0};
                 if (next_j < n && part >= 0)
                     foresee_block(&ahead, from(b, next_p, next_j), MIN(most_depth, k - next_p), MIN(most_columns, n - next_j), part, late);
-                foresee_block(&ahead, from(a, next_i, next_i ? p : next_p), MIN(BLOCK_ROWS, m - next_i), depth, 0, 1);
+                foresee_block(&ahead, from(a, next_i, next_i ? p : next_p), MIN(most_rows, m - next_i), depth, 0, 1);
                 Output out = {.bias = c.bias && !p ? c.bias + j : NULL, .resume = p > 0 || c.add};
                 if (c.data) out.data = c.data + i * c.pitch + j, out.pitch = c.pitch;
                 if (sums) out.data = sums + i * most_columns, out.pitch = most_columns;
