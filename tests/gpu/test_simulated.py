@@ -101,6 +101,8 @@ def test_whole_grids_give_what_tritons_interpreter_does(family):
         ops.rounds_itself = True
         expected = gradients(model, ops, batch, "fp16", 64)
     with any_gpu() as gpu:
+        ops = type(ops)(ops.dtype)  # the first has its copies of the weights on the host
+        ops.rounds_itself = True
         for _ in range(2):  # traced, and then repeated
             torch.testing.assert_close(gradients(model.cuda(), ops, batch, "fp16", 64), expected, atol=1e-6, rtol=1e-3)
     assert gpu.counts["kernels"]
