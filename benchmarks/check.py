@@ -1,8 +1,9 @@
 """How close `check` comes: its predicted time and memory against those of the run itself.
 
-    python benchmarks/check.py [--ranks N] [mini] [base]
+    python benchmarks/check.py [--data BOOKS] [--ranks N] [mini] [base]
 
-The machine should be otherwise idle. Memory is the peak resident set of the largest rank, as the kernel reports it.
+With --data the runs have the default settings, and otherwise `classic`'s. `check` begins with an empty cache. The
+machine should be otherwise idle. Memory is the peak resident set of the largest rank, as the kernel reports it.
 """
 
 import argparse
@@ -40,6 +41,7 @@ def predicted(output: str, label: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(RUNS), help=" or ".join(RUNS))
+    parser.add_argument("--data")
     parser.add_argument("--ranks", type=int, default=1)
     arguments = parser.parse_args()
     launcher = ["mpirun", "-np", str(arguments.ranks)] if arguments.ranks > 1 else []
@@ -48,7 +50,9 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|")
     for model in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            flags = ["--config=classic", "--model", model, "--device", "cpu", *RUNS[model]]
+            os.environ["PRETRAIN_CACHE_DIR"] = str(Path(folder, "cache"))
+            source = ["--data", arguments.data, "--document-break=file"] if arguments.data else ["--config=classic"]
+            flags = [*source, "--model", model, "--device", "cpu", *RUNS[model]]
             flags += ["--output-dir", str(Path(folder, "run"))]
             output, check_seconds, _ = measure([*command, "check", *flags])
             _, seconds, memory = measure([*command, *flags])

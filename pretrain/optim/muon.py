@@ -114,27 +114,40 @@ class _Share:
         self._table = torch.tensor(rows, dtype=torch.int64)
         self._stacks = _stacks([buffers.gradients[spans[name]].view(shapes[name]) for name in own])
 
-        exchanged = [
-            bucket
-            for bucket in buffers.buckets
-            if buffers.group.size > 1 and any(s.start < bucket.stop and bucket.start < s.stop for s in spans.values())
-        ]
-        self._buckets = [buffers.gradients[bucket] for bucket in exchanged]
         self._of_others = [buffers.gradients[span] for name, span in spans.items() if name not in own]
+        self._summed: list[Tensor] = []  # the ranges that ranks exchange by an allreduce
+        self._unreduced: list[Tensor] = []  # under ZeRO, what other ranks update of those
+        self._buckets: list[Tensor] = []  # under ZeRO, those that are mostly matrices: half an allreduce does for them
+        if spans and buffers.group.size > 1:
+            self._plan_exchange(min(span.start for span in spans.values()), max(span.stop for span in spans.values()))
+
+    def _plan_exchange(self, first: int, end: int) -> None:
+        buffers, flat = self._buffers, self._buffers.gradients
+        for bucket, part in zip(buffers.buckets, buffers.parts, strict=True):
+            start, stop = max(first, bucket.start), min(end, bucket.stop)
+            if buffers.sharded and 2 * (stop - start) > bucket.stop - bucket.start:
+                self._buckets.append(flat[bucket])
+            elif start < stop:
+                self._summed.append(flat[start:stop])
+                if buffers.sharded:
+                    self._unreduced += flat[start : min(stop, part.start)], flat[max(start, part.stop) : stop]
 
     def orthogonalise(self) -> None:
-        """Collective, and in place in the gradients' buffer, where all else is zero. Results reach the ranks that
-        update those weights as a sum with zeros, which is exact, in the type that they were computed in."""
-        buffers, transport = self._buffers, self._buffers.transport
-        for bucket in self._buckets if buffers.sharded else ():
-            transport.all_gather(bucket)
+        """Collective, and in place in the gradients' buffer, where this rank's other pieces are zero. Results reach
+        the ranks that update those weights as a sum with zeros, which is exact, in the type that they were made in."""
+        transport = self._buffers.transport
+        if self._buffers.sharded:
+            _zero(self._unreduced)
+            for each in self._summed:
+                transport.all_reduce(each)()
+            for each in self._buckets:
+                transport.all_gather(each)
         self._orthogonalise_own()
-        if self._of_others:
-            torch._foreach_zero_(self._of_others)
-        for bucket in self._buckets:
-            sent = bucket.to(orthogonal.newton_schulz_dtype(bucket.device))
-            (transport.reduce_scatter if buffers.sharded else transport.all_reduce)(sent)()
-            bucket.copy_(sent)
+        _zero(self._of_others)
+        for reduce, ranges in (transport.all_reduce, self._summed), (transport.reduce_scatter, self._buckets):
+            for each in ranges:
+                reduce(sent := each.to(orthogonal.newton_schulz_dtype(each.device)))()
+                each.copy_(sent)
 
     def _orthogonalise_own(self) -> None:
         matrices = self._buffers.gradients, self._table, len(self._table)
@@ -146,6 +159,11 @@ class _Share:
             self._kernels.call("rational", *matrices, orthogonal.CONSTANT, *orthogonal.POLES[0], *orthogonal.POLES[1])
         else:
             self._kernels.call("newton_schulz", *matrices, *orthogonal.QUINTIC, orthogonal.ROUNDS)
+
+
+def _zero(tensors: list[Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(tensors)
 
 
 def _stacks(matrices: list[Tensor]) -> list[list[Tensor]]:

@@ -128,7 +128,7 @@ if __name__ == "__main__":
     from tests.trainer import scenarios
 
     group, names = connect(), optim.hidden_matrices(scenarios.bert_trainer(Group()).model)
-    for buffers.BUCKET_ELEMENTS in (2000, 1 << 20):  # parts that cut through matrices, and a rank with few of them
+    for buffers.BUCKET_ELEMENTS in (2000, 30_000, 1 << 20):  # parts that cut through matrices, and buckets with few
         for zero in (False, True):
             for rational in (False, True):
                 # Both methods magnify the rounding of a gradient's smallest singular values. `rational`'s

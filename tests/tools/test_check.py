@@ -5,18 +5,21 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.commands.check import memory, ranks, storage, timing
+from pretrain.commands.check import memory, ranks, rehearsal, storage, timing
 from pretrain.commands.check.schedule import Schedule
 from pretrain.config.settings import OutputSettings
 from pretrain.engines.autograd import AutogradEngine
 from pretrain.errors import UserError
+from pretrain.kernels.cpu import build
 from pretrain.parallel import Group
 from pretrain.parallel import memory_limits as limits
 from pretrain.parallel.transport import Transport
@@ -117,6 +120,27 @@ def test_a_model_beyond_any_memory_is_refused_before_it_is_built(check, tmp_path
 def test_a_loss_that_is_not_finite_is_refused(check):
     with pytest.raises(UserError, match="not finite"):
         check("--learning-rate", 1e9, "--warmup-steps", 0)
+
+
+def test_kernels_that_it_compiles_into_the_cache_are_not_counted_as_the_runs_time(check, tmp_path, monkeypatch):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    (tmp_path / "one.c").write_text("int one(void) { return 1; }")
+    build_job, skipped = rehearsal.build_job, []
+    clock = SimpleNamespace(time=time.time, perf_counter=lambda: time.perf_counter() + sum(skipped))
+
+    def compiling_for_a_day(*arguments):
+        job = build_job(*arguments)
+        with monkeypatch.context() as patch:
+            patch.setattr(build, "SOURCES", tmp_path)
+            patch.setattr(shutil, "copy", lambda *files, copy=shutil.copy: (skipped.append(86400), copy(*files)))
+            assert build.compiled().one() == 1
+        return job
+
+    monkeypatch.setattr(rehearsal, "build_job", compiling_for_a_day)
+    for module in (build, rehearsal):
+        monkeypatch.setattr(module, "time", clock)
+    assert re.search(r"start-up [\d.]+ (ms|s|min)$", check(), re.MULTILINE) and skipped
 
 
 def test_a_step_of_thousands_of_micro_batches_is_not_run_whole(check, monkeypatch):

@@ -18,6 +18,7 @@ from pretrain.commands.check.timing import Pace, time_evaluation, time_steps
 from pretrain.config.request import Request
 from pretrain.data.corpus.checks import unknown_rate
 from pretrain.errors import UserError
+from pretrain.kernels.cpu import build
 from pretrain.parallel import Group
 from pretrain.parallel.backends import nccl
 from pretrain.plan.resume import find_stored_run
@@ -58,10 +59,10 @@ def _check(request: Request, group: Group, nccl_network: Callable[[], str | None
 
     scratch = RunFolder(place / f".pretrain-check-{group.on_root(lambda: uuid.uuid4().hex[:8])}")
     with watch_start_up(group, place, request.setting("stall_timeout"), f"{scratch.path.name}.alive-"):
-        started = time.perf_counter()
+        started, compiled = time.perf_counter(), len(build.seconds_for_cache)
         job = build_job(request, group, stored)
-    # The run will find its corpus in the cache.
-    start_seconds = import_seconds + verify_seconds + time.perf_counter() - started - job.inputs.data_seconds
+    cached = job.inputs.data_seconds + sum(build.seconds_for_cache[compiled:])  # the run will find these in the cache
+    start_seconds = import_seconds + verify_seconds + time.perf_counter() - started - cached
     _describe(job)
     if stored:
         console.resuming(job, stored)

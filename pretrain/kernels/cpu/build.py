@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from pretrain.store.files import default_cache_dir, new_file
 
 SOURCES = Path(__file__).parent
 FLAGS = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=fast", "-ftree-vectorize"]
+
+seconds_for_cache: list[float] = []  # that each library took to compile, if later processes will find it in the cache
 
 
 @functools.cache
@@ -38,6 +41,7 @@ def compiled(target: str | None = None, *defines: str) -> ctypes.CDLL:
     cached = default_cache_dir() / "kernels" / f"{key}.so"
     if cached.exists():
         return ctypes.CDLL(str(cached))
+    started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, cached.name)
         files = map(str, sorted(SOURCES.glob("*.c")))
@@ -47,4 +51,5 @@ def compiled(target: str | None = None, *defines: str) -> ctypes.CDLL:
             with new_file(cached) as temporary:
                 shutil.copy(built, temporary)
             built = cached
+            seconds_for_cache.append(time.perf_counter() - started)
         return ctypes.CDLL(str(built))
