@@ -132,6 +132,8 @@ def flags_of(case: Case, options: argparse.Namespace, scratch: Path, ranks: int,
         **({"tokenizer": options.tokenizer} if options.tokenizer else {"vocab-size": WORDS}),
     }
     recipe = ["--config=fast-2" if case.defaults else "--config=classic"]
+    if name == EARLIER and not case.defaults:  # the releases that lack this recipe have it as their defaults
+        recipe = [f"--config={Path(kernels.__file__).parents[1] / 'config/recipes/classic.yaml'}"]
     if case.defaults and name not in (*PEER_MODES, EARLIER):
         recipe = []
         del values["precision"]

@@ -119,7 +119,7 @@ class ComputeSettings(Section):
 
     precision: Noted[Literal["fp16", "bf16", "fp32", "fp8"]] = "fp16"
     """Of the matrix products; weights stay in fp32. fp8 is bf16 but for the layers' products.
-    Default: fp16 on GPUs and without --data; bf16 on a CPU that has a unit for it, and fp32 on others."""
+    Default: fp16, but a run on a CPU with --data chooses the faster of bf16 and fp32."""
     loss_scale: Free[float] = Field(default=65536.0, ge=1, le=2.0**100)
     """Where fp16's dynamic loss scale starts."""
     device: Free[Literal["auto", "cpu", "cuda"]] = "auto"

@@ -99,7 +99,7 @@ class Muon(Adam):
 
 
 class _Share:
-    """This rank's matrices. Each has one owner, so ranks repeat no work, and cannot drift apart by rounding."""
+    """This rank's matrices. Each has one owner, so ranks repeat no work, and all get the same result."""
 
     def __init__(self, matrices: frozenset[str], buffers: FlatBuffers, kernels: Kernels | None, rational: bool) -> None:
         self._buffers, self._rational = buffers, rational
@@ -118,6 +118,9 @@ class _Share:
         self._summed: list[Tensor] = []  # the ranges that ranks exchange by an allreduce
         self._unreduced: list[Tensor] = []  # under ZeRO, what other ranks update of those
         self._buckets: list[Tensor] = []  # under ZeRO, those that are mostly matrices: half an allreduce does for them
+        # GPUs of one job may differ in whether they have bf16.
+        is_narrow = all(buffers.group.gather(orthogonal.newton_schulz_dtype(buffers.values.device) == torch.bfloat16))
+        self._wire = torch.bfloat16 if is_narrow else torch.float32
         if spans and buffers.group.size > 1:
             self._plan_exchange(min(span.start for span in spans.values()), max(span.stop for span in spans.values()))
 
@@ -146,7 +149,7 @@ class _Share:
         _zero(self._of_others)
         for reduce, ranges in (transport.all_reduce, self._summed), (transport.reduce_scatter, self._buckets):
             for each in ranges:
-                reduce(sent := each.to(orthogonal.newton_schulz_dtype(each.device)))()
+                reduce(sent := each.to(self._wire))()
                 each.copy_(sent)
 
     def _orthogonalise_own(self) -> None:

@@ -244,6 +244,10 @@ def test_no_kernel_hides_an_overflow(library, name, value):
     assert not torch.tensor(loss).isfinite() and not all(slope.isfinite().all() for slope in slopes.values())
 
 
+def test_the_build_names_every_source():
+    assert sorted(build.FILES) == sorted(path.stem for path in build.SOURCES.glob("*.c"))
+
+
 def test_without_a_compiler_there_is_a_warning_and_no_error(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(kernels.cpu.library, "_build", kernels.cpu.library._build.__wrapped__)

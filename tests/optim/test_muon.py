@@ -8,7 +8,8 @@ import torch
 
 from pretrain import Trainer, optim
 from pretrain.optim import muon, orthogonal
-from pretrain.parallel import buffers
+from pretrain.parallel import Group, buffers
+from pretrain.parallel.transport import Transport, done
 from tests.helpers import DEVICES, ROOT, launch
 
 
@@ -109,6 +110,26 @@ def test_a_ranks_share_of_base_falls_with_their_number(ranks):
     assert shares.keys() <= set(range(ranks)) and max(shares.values()) <= sum(costs) / ranks + max(costs)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("others_have_bf16", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_updates_travel_in_bf16_only_if_every_gpu_makes_them_so(simulated, others_have_bf16, expected):
+    class Pair(Group, Transport):
+        def _connect(self, device):
+            return self
+
+        def gather(self, value):
+            return [value, value and others_have_bf16] if isinstance(value, bool) else [value]
+
+        def all_reduce(self, tensor):
+            sent.append(tensor.dtype)
+            return done
+
+    sent, group, model = [], Pair(size=2), network("cuda")
+    optimizer = optim.Muon(matrices=optim.hidden_matrices(model))
+    Trainer(model, loss_fn, optimizer, precision="fp32", group=group).step([0])
+    assert sent[-1] == expected
+
+
 def test_embeddings_classifiers_and_frozen_weights_are_not_hidden_matrices():
     layers = {name: torch.nn.Linear(16, 2 if name == "classes" else 16) for name in ("out", "mix", "classes", "frozen")}
     model = torch.nn.ModuleDict(layers | {"words": torch.nn.Embedding(16, 16)})
@@ -124,7 +145,7 @@ def test_ranks_and_sharding_only_split_the_work():
 
 
 if __name__ == "__main__":
-    from pretrain.parallel import Group, connect
+    from pretrain.parallel import connect
     from tests.trainer import scenarios
 
     group, names = connect(), optim.hidden_matrices(scenarios.bert_trainer(Group()).model)

@@ -133,6 +133,7 @@ def test_kernels_that_it_compiles_into_the_cache_are_not_counted_as_the_runs_tim
         job = build_job(*arguments)
         with monkeypatch.context() as patch:
             patch.setattr(build, "SOURCES", tmp_path)
+            patch.setattr(build, "FILES", ["one"])
             patch.setattr(shutil, "copy", lambda *files, copy=shutil.copy: (skipped.append(86400), copy(*files)))
             assert build.compiled().one() == 1
         return job

@@ -44,6 +44,11 @@ def test_published_runs(settings, hours, estimate):
     assert 1 / 1.5 < estimate(gpus=8, **settings).seconds / 3600 / hours < 1.5
 
 
+def test_muon_is_counted_when_the_vocabulary_is_as_large_as_the_width(estimate):
+    run = {"model": "small", "vocab_size": 512, "max_steps": 100}
+    assert estimate(**run).tokens_per_second < estimate(**run, optimizer="adam").tokens_per_second
+
+
 def test_it_says_that_it_is_an_estimate_and_writes_no_run(estimate, tmp_path, capsys):
     result = estimate(
         gpu="NVIDIA H100", gpus=8, price_per_hour=2.5, model="base", data=SAMPLES / "prose.txt", epochs=30_000

@@ -4,6 +4,7 @@ The shares and bytes are fitted to the steps that were timed on one H100. docs/m
 """
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -104,7 +105,8 @@ class Formula:
     @cached_property
     def _muon_seconds(self) -> float:
         """Those of the GPU with the largest share, and of the exchanges: fp32 momenta under ZeRO, and bf16 updates."""
-        matrices = [each for each in self._shapes if len(each) == 2 and self.config.vocab_size not in each]
+        shapes = weight_shapes(self.config).items()
+        matrices = [each for name, each in shapes if len(each) == 2 and not re.search("embeddings|decoder", name)]
         shares = Counter[int]()
         for shape, owner in zip(matrices, owners(matrices, self.gpus), strict=True):
             shares[owner] += newton_schulz_flops(*shape)

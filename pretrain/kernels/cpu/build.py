@@ -17,6 +17,8 @@ import xxhash
 from pretrain.store.files import default_cache_dir, new_file
 
 SOURCES = Path(__file__).parent
+# Named, because an installation from a clone also ships the files that pip copied there for an earlier version.
+FILES = "attention int16 matmul matmul_bf16 newton_schulz rational rows tiles updates word_loss".split()
 FLAGS = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=fast", "-ftree-vectorize"]
 
 seconds_for_cache: list[float] = []  # that each library took to compile, if later processes will find it in the cache
@@ -44,7 +46,7 @@ def compiled(target: str | None = None, *defines: str) -> ctypes.CDLL:
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, cached.name)
-        files = map(str, sorted(SOURCES.glob("*.c")))
+        files = [str(SOURCES / f"{name}.c") for name in FILES]
         subprocess.run([*command, *files, "-lm", "-o", str(built)], check=True, capture_output=True)
         with suppress(OSError):  # a full or read-only home costs a compilation each run, not the speed
             cached.parent.mkdir(parents=True, exist_ok=True)
