@@ -236,8 +236,10 @@ def measure(case: Case, options: argparse.Namespace, scratch: Path) -> dict[str,
             }
             if name not in PEER_MODES:
                 rows = contenders[name].rows(0, contenders[name].last_step()[0])
-                timed = [rows[step] for steps, _ in turns[name] for step in steps[1:] or steps]
-                results[name]["update"] = statistics.median(_after_passes(each) for each in timed)
+                # A turn's first step can include the time for which the program was frozen.
+                timed = [rows[n] for steps, seconds in turns[name] for n in steps if rows[n]["seconds"] < seconds + 0.1]
+                if timed:
+                    results[name]["update"] = statistics.median(map(_after_passes, timed))
         return results
 
     contenders = {}
