@@ -86,7 +86,7 @@ CASES = {
         "tiny-default": Case("tiny", 32, 128, _ON_CORES, defaults=True),
         "mini-default": Case("mini", 32, 128, _ON_CORES, defaults=True),
         "modern-default": Case("modern-mini", 32, 128, _ON_CORES, defaults=True),
-        "base-default": Case("base", 32, 128, _ON_CORES, defaults=True),
+        "base-default": Case("base", 32, 128, (OURS, TWO_THREADS, EAGER), defaults=True),  # each takes 4 GB or more
         "tiny": Case("tiny", 32, 128, (*USUAL, COMPILED)),
         "fast": Case("tiny", 32, 128, flags=("--config=fast",)),  # the peers keep AdamW, which costs less than Muon
         "mini": Case("mini", 16, 128, (*USUAL, FP16, NO_COMPILER, ONNX)),
