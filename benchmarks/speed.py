@@ -294,9 +294,13 @@ def plot(results: dict[str, Any], cases: dict[str, Case], path: Path) -> None:
     figure = Figure(figsize=(8, 0.9 * len(names) + 1), layout="constrained")
     axes = figure.subplots()
     colours = {OURS: "#1f5fa8", SPARSE: "#333333", COMPILED: "#777777", EAGER: "#c4c4c4"}
+    colours = {each: colour for each, colour in colours.items() if any(each in results[name] for name in names)}
     for place, (contender, colour) in enumerate(colours.items()):
         rows = [(row, results[name][contender]) for row, name in enumerate(names) if contender in results[name]]
-        heights, shares = [row + 0.21 * (place - 1.5) for row, _ in rows], [100 * each["of_limit"] for _, each in rows]
+        heights, shares = (
+            [row + 0.21 * (place - (len(colours) - 1) / 2) for row, _ in rows],
+            [100 * each["of_limit"] for _, each in rows],
+        )
         bars = axes.barh(heights, shares, 0.2, color=colour, label=contender)
         axes.bar_label(
             bars, [f"{each['speed_up']:.1f}x" if "speed_up" in each else "" for _, each in rows], padding=3, fontsize=8

@@ -18,7 +18,18 @@ from pretrain.store.files import default_cache_dir, new_file
 
 SOURCES = Path(__file__).parent
 # Named, because an installation from a clone also ships the files that pip copied there for an earlier version.
-FILES = "attention int16 matmul matmul_bf16 newton_schulz rational rows tiles updates word_loss".split()
+FILES = [
+    "attention",
+    "int16",
+    "matmul",
+    "matmul_bf16",
+    "newton_schulz",
+    "rational",
+    "rows",
+    "tiles",
+    "updates",
+    "word_loss",
+]
 FLAGS = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=fast", "-ftree-vectorize"]
 
 seconds_for_cache: list[float] = []  # that each library took to compile, if later processes will find it in the cache
