@@ -71,7 +71,7 @@ def measure(model: str, options: argparse.Namespace, scratch: Path) -> None:
         programs = []
         for seed, (name, ranks) in enumerate([(TWO_RANKS, 2), (OURS, 1), (OURS, 1)]):
             flags = [*flags_of(case, options, scratch, ranks), f"--seed={seed}", "--checkpoint-minutes=1000"]
-            programs.append(program := start(name, flags, scratch / f"run-{seed}", cpu_time=False))
+            programs.append(program := start(name, flags, scratch / f"run-{seed}", options))
             stack.callback(program.end)
             program.take_turn(0, 2)
         together, apart = [], []
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--seconds", type=float, default=5.0, help="the shortest turn")
     parser.add_argument("flags", nargs="*", help="more flags for all three runs, after --")
-    parser.set_defaults(device="cpu", sentences=None)
+    parser.set_defaults(device="cpu", sentences=None, cpu_time=False)
     options = parser.parse_args()
     for model in options.models:
         with tempfile.TemporaryDirectory() as scratch:
